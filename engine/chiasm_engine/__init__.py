@@ -1,0 +1,1 @@
+"""One model on one set of devices. Knows nothing of Ray, gRPC or HTTP."""

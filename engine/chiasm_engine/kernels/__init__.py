@@ -1,0 +1,1 @@
+"""One small set of operations, implemented in torch (the oracle) and natively."""

@@ -1,0 +1,1 @@
+"""The native CPU kernels: C in `src/`, built once for each vector instruction set."""

@@ -1,0 +1,125 @@
+"""Loads the compiled library and mirrors `src/chiasm.h`. Imports no torch."""
+
+import ctypes
+import functools
+import mmap
+import os
+import weakref
+from ctypes import c_double, c_int64, c_void_p
+from pathlib import Path
+from typing import Any, ClassVar
+
+from chiasm_engine.kernels.native.build import library_path
+
+BOARD_BYTES = 8192
+
+
+def _fields(pointers: str, integers: str) -> list[tuple[str, Any]]:
+    return [
+        *((name, c_void_p) for name in pointers.split()),
+        *((name, c_int64) for name in integers.split()),
+    ]
+
+
+class KernelArgs(ctypes.Structure):
+    symbol: ClassVar[str]
+
+
+class LinearArgs(KernelArgs):
+    symbol = "chiasm_linear"
+    _fields_ = _fields("x weight bias residual out", "rows depth columns panels format activation")
+
+
+class NormArgs(KernelArgs):
+    symbol = "chiasm_norm"
+    _fields_ = (*_fields("x weight bias out", "rows width"), ("epsilon", c_double))
+
+
+class AttentionArgs(KernelArgs):
+    symbol = "chiasm_attention"
+    _fields_ = _fields(
+        "qkv cos sin keys values slots query_starts context_lengths block_tables out",
+        "tokens sequences table_stride heads kv_heads head_dim causal",
+    )
+
+
+class SampleArgs(KernelArgs):
+    symbol = "chiasm_sample"
+    _fields_ = _fields("logits temperatures noise_keys out", "rows vocabulary")
+
+
+class RecordedCall(ctypes.Structure):
+    _fields_ = _fields("kernel args", "")
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
+    signatures: dict[str, tuple[Any, list[Any]]] = {
+        **{args.symbol: (None, [c_void_p, c_void_p]) for args in KernelArgs.__subclasses__()},
+        "chiasm_replay": (None, [c_void_p, c_void_p, c_int64]),
+        "chiasm_pool_create": (c_void_p, [c_int64, c_void_p]),
+        "chiasm_pool_destroy": (None, [c_void_p]),
+        "chiasm_pool_share": (c_int64, [c_void_p]),
+        "chiasm_lanes": (c_int64, []),
+        "chiasm_widest_lanes": (c_int64, []),
+    }
+    for symbol, (result, arguments) in signatures.items():
+        function = getattr(library, symbol)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+@functools.cache
+def best_library() -> ctypes.CDLL | None:
+    """The build with the widest vectors that this processor runs, if the package has any."""
+    try:
+        return open_library(library_path(open_library(library_path(4)).chiasm_widest_lanes()))
+    except OSError:
+        return None
+
+
+@functools.cache
+def _map_board(path: Path | None) -> mmap.mmap:
+    if path is None:
+        return mmap.mmap(-1, BOARD_BYTES)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        os.ftruncate(descriptor, BOARD_BYTES)
+        return mmap.mmap(descriptor, BOARD_BYTES)
+    finally:
+        os.close(descriptor)
+
+
+class ThreadPool:
+    """Runs kernels for one Python thread at a time, without the GIL.
+
+    Pools share their cores with those that name the same `core_board` file or, given none, with
+    the other pools of this process.
+    """
+
+    def __init__(self, library: ctypes.CDLL, threads: int, core_board: Path | None = None) -> None:
+        self._library = library
+        board = ctypes.addressof(ctypes.c_char.from_buffer(_map_board(core_board)))
+        self._pool = library.chiasm_pool_create(threads, board)
+        if not self._pool:
+            raise MemoryError("cannot allocate the kernel thread pool")
+        # At exit a daemon thread may still be inside a kernel.
+        weakref.finalize(self, library.chiasm_pool_destroy, self._pool).atexit = False
+
+    def run(self, args: KernelArgs) -> None:
+        getattr(self._library, args.symbol)(self._pool, ctypes.byref(args))
+
+    def record(self, calls: list[KernelArgs]) -> "ctypes.Array[RecordedCall]":
+        """A list for `replay`. It points into `calls`, which the caller keeps alive."""
+        recorded = (RecordedCall * len(calls))()
+        for entry, args in zip(recorded, calls, strict=True):
+            entry.kernel = ctypes.cast(getattr(self._library, args.symbol), c_void_p)
+            entry.args = ctypes.addressof(args)
+        return recorded
+
+    def replay(self, recorded: "ctypes.Array[RecordedCall]") -> None:
+        self._library.chiasm_replay(self._pool, recorded, len(recorded))
+
+    def claim_share(self) -> int:
+        """Counts this pool as working for a moment, and returns the threads that it may use."""
+        return int(self._library.chiasm_pool_share(self._pool))

@@ -1,0 +1,165 @@
+"""The kernel set over the native library. This is the only place that turns tensors to pointers."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from chiasm_engine.kernels.interface import (
+    Activation,
+    Heads,
+    Kernels,
+    KVCache,
+    Matrix,
+    PagedBatch,
+    Rotation,
+)
+from chiasm_engine.kernels.native.graph import ActivationArena, RecordedGraph
+from chiasm_engine.kernels.native.library import (
+    AttentionArgs,
+    KernelArgs,
+    LinearArgs,
+    NormArgs,
+    SampleArgs,
+    ThreadPool,
+)
+from chiasm_engine.shapes import BLOCK_TOKENS, blocks_for
+
+_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_ACTIVATIONS = {Activation.IDENTITY: 0, Activation.GELU_TANH: 1, Activation.SWIGLU: 2}
+
+
+def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
+    if tensor is None:
+        return None
+    if tensor.dtype != dtype or not tensor.is_contiguous():
+        raise ValueError(f"native kernels take contiguous {dtype} tensors")
+    return tensor.data_ptr()
+
+
+class NativeKernels(Kernels):
+    def __init__(self, library: ctypes.CDLL, threads: int, core_board: Path | None = None) -> None:
+        self._lanes = int(library.chiasm_lanes())
+        self._pool = ThreadPool(library, threads, core_board)
+        self._arena = ActivationArena()
+        self._recording: list[KernelArgs] | None = None
+        self.name = f"native, {self._lanes * 32}-bit vectors"
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Records `step` without running it. It may call kernels and take views, nothing else."""
+        self._recording = calls = []
+        try:
+            return RecordedGraph(self._pool, calls, step(), self._arena)
+        finally:
+            self._recording = None
+
+    def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
+        gated = activation is Activation.SWIGLU
+        panels = self._as_panels(weight, gated)  # [panels, 2, lanes, inputs]
+        order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
+        if bias is not None:
+            bias = self._as_panels(bias.float()[:, None], gated).contiguous()
+        outputs = len(weight) // 2 if gated else len(weight)
+        packed = panels.permute(order).clone(memory_format=torch.contiguous_format)
+        return Matrix(packed, bias, outputs, activation)
+
+    def _as_panels(self, rows: Tensor, gated: bool) -> Tensor:
+        parts = rows.unflatten(0, (2 if gated else 1, -1))
+        # The kernel takes panels two at a time.
+        if padding := -parts.shape[1] % (4 * self._lanes // len(parts)):
+            parts = F.pad(parts, (0, 0, 0, padding))
+        if gated:
+            return parts.unflatten(1, (-1, self._lanes)).transpose(0, 1)
+        return parts[0].unflatten(0, (-1, 2, self._lanes))
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        rows, depth = x.shape
+        weight = matrix.weight
+        if depth != weight.shape[1]:
+            raise ValueError(f"the matrix takes {weight.shape[1]} inputs, not {depth}")
+        out = self._empty(rows, matrix.outputs)
+        self._launch(
+            LinearArgs(
+                *(_address(x), weight.data_ptr(), _address(matrix.bias), _address(residual)),
+                *(out.data_ptr(), rows, depth, matrix.outputs, weight.shape[0]),
+                *(_FORMATS[weight.dtype], _ACTIVATIONS[matrix.activation]),
+            )
+        )
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return self._norm(x, weight, None, epsilon)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return self._norm(x, weight, bias, epsilon)
+
+    def _norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+        out = self._empty(*x.shape)
+        self._launch(NormArgs(*map(_address, (x, weight, bias, out)), *x.shape, epsilon))
+        return out
+
+    def new_kv_cache(self, blocks: int, heads: Heads) -> KVCache:
+        padded_dim = -(-heads.dim // 16) * 16
+        return KVCache(
+            torch.empty(blocks, heads.kv, heads.dim, BLOCK_TOKENS),
+            torch.empty(blocks, heads.kv, BLOCK_TOKENS, padded_dim),
+        )
+
+    def paged_attention(
+        self, qkv: Tensor, heads: Heads, rotation: Rotation, cache: KVCache, batch: PagedBatch
+    ) -> Tensor:
+        return self._attend(qkv, heads, rotation, cache, batch, causal=True)
+
+    def segment_attention(self, qkv: Tensor, heads: Heads, lengths: Sequence[int]) -> Tensor:
+        # Each segment becomes a sequence in a cache that lives for this call.
+        counts = torch.tensor(lengths)
+        blocks = torch.tensor([blocks_for(length) for length in lengths])
+        starts, first_blocks = counts.cumsum(0) - counts, blocks.cumsum(0) - blocks
+        gaps = (first_blocks * BLOCK_TOKENS - starts).repeat_interleave(counts)
+        batch = PagedBatch(
+            slots=(torch.arange(len(qkv)) + gaps).int(),
+            query_starts=F.pad(counts.cumsum(0), (1, 0)).int(),
+            context_lengths=counts.int(),
+            block_tables=(first_blocks[:, None] + torch.arange(int(blocks.max()))).int(),
+        )
+        cache = self.new_kv_cache(int(blocks.sum()), heads)
+        return self._attend(qkv, heads, None, cache, batch, causal=False)
+
+    def _attend(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        rotation: Rotation | None,
+        cache: KVCache,
+        batch: PagedBatch,
+        *,
+        causal: bool,
+    ) -> Tensor:
+        tokens = qkv.shape[0]
+        out = self._empty(tokens, heads.query * heads.dim)
+        self._launch(
+            AttentionArgs(
+                *map(_address, (qkv, *(rotation or (None, None)), cache.keys, cache.values)),
+                *(_address(indices, torch.int32) for indices in batch),
+                *(out.data_ptr(), tokens, *batch.block_tables.shape, *heads, causal),
+            )
+        )
+        return out
+
+    def sample(self, logits: Tensor, temperatures: Tensor, noise_keys: Tensor) -> Tensor:
+        out = torch.empty(len(logits), dtype=torch.int64)
+        inputs = _address(logits), _address(temperatures), _address(noise_keys, torch.int64)
+        self._pool.run(SampleArgs(*inputs, out.data_ptr(), *logits.shape))
+        return out
+
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape) if self._recording is None else self._arena.allocate(shape)
+
+    def _launch(self, args: KernelArgs) -> None:
+        if self._recording is None:
+            self._pool.run(args)
+        else:
+            self._recording.append(args)

@@ -1,0 +1,203 @@
+/* Attention over paged keys and values: one kernel for prefill, decode and the vision tower.
+ *
+ * Keys are stored transposed within a block, so both products broadcast a scalar against a
+ * 16-wide strip of the cache and nothing is repacked. The softmax runs online over fixed spans of
+ * the context, so working memory does not grow with its length. */
+#include <math.h>
+
+#include "chiasm.h"
+#include "simd.h"
+
+enum {
+    STRIP = BLOCK_TOKENS,
+    STRIP_VECTORS = STRIP / LANES,
+    SPAN = 256,
+    TASK_ROWS = 48,
+};
+
+INLINE int64_t padded_dim(const attention_args *a) { return ceil_div(a->head_dim, STRIP) * STRIP; }
+
+INLINE int64_t qkv_width(const attention_args *a) {
+    return (a->heads + 2 * a->kv_heads) * a->head_dim;
+}
+
+static void rotate(float *head, const float *cos, const float *sin, int64_t half) {
+    for (int64_t i = 0; i < half; i += LANES) {
+        int64_t left = half - i;
+        vec c = load_some(cos + i, left), s = load_some(sin + i, left);
+        vec low = load_some(head + i, left), high = load_some(head + half + i, left);
+        store_some(head + i, low * c - high * s, left);
+        store_some(head + half + i, high * c + low * s, left);
+    }
+}
+
+static void store_task(const void *argument, int64_t index) {
+    const attention_args *a = argument;
+    const int64_t dim = a->head_dim, half = dim / 2, padded = padded_dim(a);
+    const int64_t first = index * BLOCK_TOKENS, end = min64(first + BLOCK_TOKENS, a->tokens);
+    for (int64_t token = first; a->cos && token < end; token++)
+        for (int64_t head = 0; head < a->heads + a->kv_heads; head++)
+            rotate(a->qkv + token * qkv_width(a) + head * dim, a->cos + token * half,
+                   a->sin + token * half, half);
+
+    for (int64_t head = 0; head < a->kv_heads; head++) {
+        for (int64_t token = first; token < end; token++) {
+            const float *key = a->qkv + token * qkv_width(a) + (a->heads + head) * dim;
+            int64_t page = a->slots[token] / BLOCK_TOKENS * a->kv_heads + head;
+            int64_t offset = a->slots[token] % BLOCK_TOKENS;
+            float *key_column = a->keys + page * dim * BLOCK_TOKENS + offset;
+            for (int64_t i = 0; i < dim; i++) key_column[i * BLOCK_TOKENS] = key[i];
+            float *value = a->values + (page * BLOCK_TOKENS + offset) * padded;
+            memcpy(value, key + a->kv_heads * dim, dim * sizeof(float));
+            memset(value + dim, 0, (padded - dim) * sizeof(float));
+        }
+    }
+}
+
+/* sums[r] += x[r, :depth] @ strip[:depth, :16] */
+INLINE void multiply_strip(int rows, vec sums[][STRIP_VECTORS], const float *x, int64_t x_stride,
+                           const float *strip, int64_t strip_stride, int64_t depth) {
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++) {
+        vec line[STRIP_VECTORS];
+        UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
+            line[v] = load(strip + k * strip_stride + v * LANES);
+        UNROLL for (int r = 0; r < rows; r++) {
+            vec input = splat(x[r * x_stride + k]);
+            UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
+                sums[r][v] = multiply_add(input, line[v], sums[r][v]);
+        }
+    }
+}
+
+/* The online softmax of one query head at one position. */
+typedef struct {
+    vec total;       /* of the weights so far, lane by lane */
+    float peak;      /* the largest score so far */
+    int64_t visible; /* keys that this row may see */
+} softmax_state;
+
+/* Turns a span's scores into weights, and returns the factor that rescales the earlier spans. */
+static vec weigh(softmax_state *state, float *scores, int64_t visible, int64_t length) {
+    length = ceil_div(length, LANES) * LANES;
+    /* Overwritten rather than offset: a block's unwritten slots may hold anything. */
+    for (int64_t i = max64(visible, 0); i < length; i++) scores[i] = -INFINITY;
+    vec peaks = splat(state->peak);
+    for (int64_t i = 0; i < length; i += LANES) peaks = larger(load(scores + i), peaks);
+    float peak = max_lanes(peaks);
+    vec decay = exponential(splat(state->peak - peak));
+    vec total = state->total * decay;
+    for (int64_t i = 0; i < length; i += LANES) {
+        vec weights = exponential(load(scores + i) - peak);
+        store(scores + i, weights);
+        total += weights;
+    }
+    state->peak = peak;
+    state->total = total;
+    return decay;
+}
+
+/* Adds the keys from `start` to the end of their span to a tile of rows. */
+INLINE void attend_span(const attention_args *a, int rows, const float *queries, float *mixed,
+                        softmax_state *states, const int32_t *table, int64_t head, int64_t start) {
+    const int64_t dim = a->head_dim, padded = padded_dim(a);
+    const int64_t length = min64(SPAN, states[rows - 1].visible - start);
+    _Alignas(64) float scores[TILE_ROWS][SPAN];
+    vec sums[TILE_ROWS][STRIP_VECTORS], decays[TILE_ROWS];
+    table += start / BLOCK_TOKENS;
+
+#define FOR_EACH_SUM \
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
+
+    for (int64_t at = 0; at < length; at += BLOCK_TOKENS) {
+        int64_t page = table[at / BLOCK_TOKENS] * a->kv_heads + head;
+        FOR_EACH_SUM sums[r][v] = splat(0);
+        multiply_strip(rows, sums, queries, padded, a->keys + page * dim * BLOCK_TOKENS, STRIP, dim);
+        FOR_EACH_SUM store(&scores[r][at + v * LANES], sums[r][v]);
+    }
+    for (int r = 0; r < rows; r++)
+        decays[r] = weigh(&states[r], scores[r], states[r].visible - start, length);
+    for (int64_t column = 0; column < padded; column += STRIP) {
+        FOR_EACH_SUM sums[r][v] = load(mixed + r * padded + column + v * LANES) * decays[r];
+        for (int64_t at = 0; at < length; at += BLOCK_TOKENS) {
+            int64_t page = table[at / BLOCK_TOKENS] * a->kv_heads + head;
+            const float *values = a->values + page * BLOCK_TOKENS * padded + column;
+            if (length - at >= BLOCK_TOKENS) /* a constant depth unrolls */
+                multiply_strip(rows, sums, &scores[0][at], SPAN, values, padded, BLOCK_TOKENS);
+            else
+                multiply_strip(rows, sums, &scores[0][at], SPAN, values, padded, length - at);
+        }
+        FOR_EACH_SUM store(mixed + r * padded + column + v * LANES, sums[r][v]);
+    }
+#undef FOR_EACH_SUM
+}
+
+/* A slice is a run of one sequence's tokens; a task is one slice under one KV head. */
+static int64_t slice_tokens(const attention_args *a) {
+    return max64(1, TASK_ROWS / (a->heads / a->kv_heads));
+}
+
+/* Numbering from here gives every sequence enough slices (at most one spare) without a table. */
+static int64_t first_slice(const attention_args *a, int64_t sequence) {
+    return a->query_starts[sequence] / slice_tokens(a) + sequence;
+}
+
+static int64_t sequence_of(const attention_args *a, int64_t slice) {
+    int64_t low = 0, high = a->sequences;
+    while (high - low > 1) {
+        int64_t middle = (low + high) / 2;
+        if (first_slice(a, middle) <= slice) low = middle;
+        else high = middle;
+    }
+    return low;
+}
+
+static void attend_task(const void *argument, int64_t index) {
+    const attention_args *a = argument;
+    const int64_t dim = a->head_dim, padded = padded_dim(a), group = a->heads / a->kv_heads;
+    const int64_t slices = first_slice(a, a->sequences);
+    const int64_t head = index / slices, slice = index % slices, sequence = sequence_of(a, slice);
+    const int64_t end = a->query_starts[sequence + 1], context = a->context_lengths[sequence];
+    const int64_t first =
+        a->query_starts[sequence] + (slice - first_slice(a, sequence)) * slice_tokens(a);
+    const int64_t rows = min64(slice_tokens(a), end - first) * group; /* token-major */
+    if (rows <= 0) return;
+
+    float queries[rows * padded], mixed[rows * padded];
+    softmax_state states[rows];
+    const float scale = 1 / sqrtf(dim);
+    for (int64_t r = 0; r < rows; r++) {
+        int64_t token = first + r / group;
+        const float *query = a->qkv + token * qkv_width(a) + (head * group + r % group) * dim;
+        for (int64_t i = 0; i < dim; i++) queries[r * padded + i] = query[i] * scale;
+        int64_t visible = a->causal ? context - (end - 1 - token) : context;
+        states[r] = (softmax_state){splat(0), -INFINITY, visible};
+    }
+    memset(mixed, 0, sizeof mixed);
+
+    const int32_t *table = a->block_tables + sequence * a->table_stride;
+    for (int64_t start = 0; start < states[rows - 1].visible; start += SPAN) {
+        for (int64_t r = 0; r < rows; r += TILE_ROWS) {
+            int64_t height = min64(TILE_ROWS, rows - r);
+            if (states[r + height - 1].visible <= start) continue;
+            switch (height) {
+#define CASE(N)                                                                                   \
+    case N:                                                                                       \
+        attend_span(a, N, queries + r * padded, mixed + r * padded, states + r, table, head, start); \
+        break;
+                FOR_EACH_TILE_HEIGHT(CASE)
+#undef CASE
+            }
+        }
+    }
+
+    for (int64_t r = 0; r < rows; r++) {
+        float *out = a->out + ((first + r / group) * a->heads + head * group + r % group) * dim;
+        float total = sum_lanes(states[r].total);
+        for (int64_t i = 0; i < dim; i++) out[i] = mixed[r * padded + i] / total;
+    }
+}
+
+void chiasm_attention(pool *p, const attention_args *a) {
+    parallel_for(p, store_task, a, ceil_div(a->tokens, BLOCK_TOKENS));
+    parallel_for(p, attend_task, a, a->kv_heads * first_slice(a, a->sequences));
+}

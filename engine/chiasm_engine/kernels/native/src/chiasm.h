@@ -1,0 +1,86 @@
+/* The kernel library's interface. library.py mirrors these structs field for field.
+ *
+ * Activations are fp32 and row-major. Every sum runs in an order fixed by its own row alone, so
+ * a row's result is the same to the bit whatever the batch, the chunking or the thread count. */
+#ifndef CHIASM_H
+#define CHIASM_H
+
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum { BLOCK_TOKENS = 16 };
+enum format { FLOAT32, BFLOAT16, FLOAT16 };
+enum activation { IDENTITY, GELU_TANH, SWIGLU };
+
+typedef struct pool pool;
+
+/* out = activation(x @ weight.T + bias) + residual. linear.c describes the packed weight. */
+typedef struct {
+    const float *x; /* [rows, depth] */
+    const void *weight;
+    const float *bias;     /* in panel order, or NULL */
+    const float *residual; /* [rows, columns], or NULL */
+    float *out;            /* [rows, columns] */
+    int64_t rows, depth, columns, panels, format, activation;
+} linear_args;
+
+/* LayerNorm with a bias, RMSNorm without. */
+typedef struct {
+    const float *x, *weight, *bias;
+    float *out;
+    int64_t rows, width;
+    double epsilon;
+} norm_args;
+
+/* Rotates queries (in place) and keys, stores keys and values at `slots`, then attends. */
+typedef struct {
+    float *qkv;             /* [tokens, (heads + 2 * kv_heads) * head_dim] */
+    const float *cos, *sin; /* [tokens, head_dim / 2], or NULL for no rotation */
+    float *keys;            /* [blocks, kv_heads, head_dim, BLOCK_TOKENS] */
+    float *values;          /* [blocks, kv_heads, BLOCK_TOKENS, head_dim rounded up to 16] */
+    const int32_t *slots;           /* [tokens]: block * BLOCK_TOKENS + offset */
+    const int32_t *query_starts;    /* [sequences + 1] */
+    const int32_t *context_lengths; /* [sequences], this step's tokens included */
+    const int32_t *block_tables;    /* [sequences, table_stride] */
+    float *out;                     /* [tokens, heads * head_dim] */
+    int64_t tokens, sequences, table_stride, heads, kv_heads, head_dim, causal;
+} attention_args;
+
+/* out = argmax(logits / temperature + Gumbel noise), or -1 where a row has no finite winner. */
+typedef struct {
+    const float *logits;       /* [rows, vocabulary] */
+    const float *temperatures; /* [rows]; 0 is greedy */
+    const int64_t *noise_keys; /* [rows] */
+    int64_t *out;              /* [rows] */
+    int64_t rows, vocabulary;
+} sample_args;
+
+typedef struct {
+    void (*kernel)(pool *, const void *);
+    const void *args;
+} recorded_call;
+
+EXPORT void chiasm_linear(pool *, const linear_args *);
+EXPORT void chiasm_norm(pool *, const norm_args *);
+EXPORT void chiasm_attention(pool *, const attention_args *);
+EXPORT void chiasm_sample(pool *, const sample_args *);
+EXPORT void chiasm_replay(pool *, const recorded_call *, int64_t count);
+
+/* `board` is 8 KiB of memory, zeroed at first, shared by every pool that shares these cores. */
+EXPORT pool *chiasm_pool_create(int64_t threads, void *board);
+EXPORT void chiasm_pool_destroy(pool *);
+EXPORT int64_t chiasm_pool_share(pool *);
+
+EXPORT int64_t chiasm_lanes(void);
+EXPORT int64_t chiasm_widest_lanes(void);
+
+/* Runs task(args, 0 .. count - 1) and returns when all are done. One caller at a time. */
+typedef void (*task_fn)(const void *args, int64_t index);
+void parallel_for(pool *, task_fn task, const void *args, int64_t count);
+
+static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+#endif

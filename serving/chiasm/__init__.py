@@ -1,0 +1,1 @@
+"""Serves vision-language models."""

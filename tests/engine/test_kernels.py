@@ -1,0 +1,173 @@
+"""Each build of the native kernels against the torch oracle, on sizes that fit no vector."""
+
+import time
+
+import pytest
+import torch
+
+from chiasm_engine.kernels.interface import Activation, Heads, PagedBatch, Rotation
+from chiasm_engine.kernels.native import build
+from chiasm_engine.kernels.native.library import ThreadPool, best_library, open_library
+from chiasm_engine.kernels.native.ops import NativeKernels
+from chiasm_engine.kernels.reference import ReferenceKernels
+from chiasm_engine.shapes import BLOCK_TOKENS, blocks_for
+
+oracle = ReferenceKernels()
+
+
+@pytest.fixture(scope="module", params=[4, 8, 16], ids="{}-lanes".format)
+def library(request, native_library, tmp_path_factory):
+    lanes = request.param
+    if lanes <= native_library.chiasm_widest_lanes():
+        return open_library(build.library_path(lanes))
+    # The same source and layout, lowered by the compiler to instructions that this processor has.
+    output = tmp_path_factory.mktemp("kernels") / "emulated.so"
+    return open_library(build.compile_library(output, [f"-DLANES={lanes}", "-O1"]))
+
+
+@pytest.fixture
+def native(library):
+    torch.manual_seed(0)
+    return NativeKernels(library, threads=3)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=2e-5)
+
+
+def test_the_widest_build_that_the_processor_runs_is_chosen(native_library):
+    assert best_library().chiasm_lanes() == native_library.chiasm_widest_lanes()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("activation", Activation, ids=str)
+def test_linear(native, dtype, activation):
+    sizes = [(1, 1, 1), (1, 67, 130), (2, 64, 64), (5, 33, 7), (13, 96, 200), (55, 2100, 70)]
+    for case, (rows, inputs, outputs) in enumerate(sizes):
+        stacked = outputs * (2 if activation is Activation.SWIGLU else 1)
+        weight = (torch.randn(stacked, inputs) / inputs**0.5).to(dtype)
+        bias = torch.randn(stacked).to(dtype) if case % 2 else None
+        residual = torch.randn(rows, outputs) if case % 3 else None
+        x = torch.randn(rows, inputs)
+        assert_close(
+            *(k.linear(x, k.pack(weight, bias, activation), residual) for k in (native, oracle))
+        )
+
+
+@pytest.mark.parametrize("activation", [Activation.GELU_TANH, Activation.SWIGLU], ids=str)
+def test_activations_hold_at_the_extremes(native, activation):
+    x = torch.tensor([-1e4, -90, -30, -5, -1e-8, 0, 1e-8, 5, 30, 90, 1e4])[:, None]
+    weight = torch.ones(2, 1)
+    assert_close(*(k.linear(x, k.pack(weight, None, activation)) for k in (native, oracle)))
+
+
+def test_every_finite_half_precision_weight_widens_exactly(native):
+    weight = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    weight = weight[weight.isfinite()][:, None]
+    out = native.linear(torch.ones(1, 1), native.pack(weight, None, Activation.IDENTITY))
+    assert torch.equal(out[0], weight[:, 0].float())
+
+
+def test_a_row_is_the_same_to_the_bit_in_any_batch(native, library):
+    matrix = native.pack(torch.randn(140, 300).bfloat16(), torch.randn(140), Activation.SWIGLU)
+    x = torch.randn(200, 300)
+    together = native.linear(x, matrix)
+    one_thread = NativeKernels(library, threads=1)
+    for rows in (1, 2, 3, 7):
+        assert torch.equal(one_thread.linear(x[:rows], matrix), together[:rows])
+
+
+def test_tensors_that_a_kernel_would_misread_are_refused(native):
+    matrix = native.pack(torch.randn(8, 8), None, Activation.IDENTITY)
+    for x in (torch.randn(8, 8).T, torch.randn(8, 8).double(), torch.randn(8, 9)):
+        with pytest.raises(ValueError, match=r"contiguous|inputs"):
+            native.linear(x, matrix)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 3), (3, 64), (70, 577)])
+def test_norms(native, rows, width):
+    x, weight, bias = torch.randn(rows, width) + 3, torch.randn(width), torch.randn(width)
+    assert_close(*(k.rms_norm(x, weight, 1e-5) for k in (native, oracle)))
+    assert_close(*(k.layer_norm(x, weight, bias, 1e-5) for k in (native, oracle)))
+
+
+def attend_in_steps(kernels, heads, sequences, step_tokens):
+    """Feeds each sequence `step_tokens` at a time through shuffled blocks full of NaN."""
+    most = max(blocks_for(len(qkv)) for qkv in sequences)
+    cache = kernels.new_kv_cache(most * len(sequences), heads)
+    for half in cache:
+        half.fill_(torch.nan)
+    tables = torch.randperm(most * len(sequences)).view(-1, most).int()
+    outputs = [[] for _ in sequences]
+    for start in range(0, max(map(len, sequences)), step_tokens):
+        live = [i for i, qkv in enumerate(sequences) if len(qkv) > start]
+        spans = [torch.arange(start, min(start + step_tokens, len(sequences[i]))) for i in live]
+        pairs = list(zip(live, spans, strict=True))
+        slots = [tables[i, s // BLOCK_TOKENS] * BLOCK_TOKENS + s % BLOCK_TOKENS for i, s in pairs]
+        batch = PagedBatch(
+            torch.cat(slots).int(),
+            torch.tensor([0, *map(len, spans)]).cumsum(0).int(),
+            torch.tensor([span[-1] + 1 for span in spans]).int(),
+            tables[live],
+        )
+        angles = torch.cat(spans)[:, None] * torch.linspace(1, 0.001, heads.dim // 2).double()
+        rotation = Rotation(angles.cos().float(), angles.sin().float())
+        qkv = torch.cat([sequences[i][span] for i, span in pairs])
+        mixed = kernels.paged_attention(qkv, heads, rotation, cache, batch)
+        for i, part in zip(live, mixed.split([len(span) for span in spans]), strict=True):
+            outputs[i].append(part)
+    return torch.cat([torch.cat(parts) for parts in outputs])
+
+
+@pytest.mark.parametrize(
+    "heads", [Heads(9, 3, 64), Heads(7, 1, 128), Heads(2, 2, 10), Heads(50, 1, 8)], ids=str
+)
+def test_paged_attention_at_any_chunk_size(native, heads):
+    width = (heads.query + 2 * heads.kv) * heads.dim
+    sequences = [torch.randn(length, width) for length in (1, 16, 17, 290, 45)]
+    whole = attend_in_steps(native, heads, sequences, 1000)
+    assert_close(whole, attend_in_steps(oracle, heads, sequences, 100))
+    for step_tokens in (1, 37):
+        assert torch.equal(attend_in_steps(native, heads, sequences, step_tokens), whole)
+
+
+@pytest.mark.parametrize("heads", [Heads(3, 3, 64), Heads(2, 2, 72)], ids=str)
+def test_segment_attention(native, heads):
+    lengths = [5, 529, 1, 64]
+    qkv = torch.randn(sum(lengths), 3 * heads.query * heads.dim)
+    assert_close(*(k.segment_attention(qkv, heads, lengths) for k in (native, oracle)))
+
+
+def test_sampling_draws_the_oracles_tokens(native):
+    logits = torch.randn(300, 1003) * 4
+    logits[:, ::3] = -torch.inf
+    logits[0, 5], logits[1, -1], logits[2, 7], logits[3] = torch.nan, torch.nan, torch.inf, -torch.inf
+    temperatures = torch.tensor([0, 1e-30, 0.5, 1, 2.0]).repeat(60)
+    keys = torch.randint(-(2**63), 2**63 - 1, (300,))
+    tokens = native.sample(logits, temperatures, keys)
+    assert tokens[:4].tolist() == [-1] * 4
+    assert torch.equal(tokens, oracle.sample(logits, temperatures, keys))
+
+
+def test_replay_reads_new_inputs_and_graphs_do_not_disturb_each_other(native):
+    matrix, gain = native.pack(torch.randn(24, 24), None, Activation.GELU_TANH), torch.randn(24)
+    inputs = torch.zeros(5, 24)
+
+    def step(rows):
+        hidden = inputs[:rows]
+        for _ in range(4):
+            hidden = native.linear(native.rms_norm(hidden, gain, 1e-5), matrix, hidden)
+        return hidden
+
+    graphs = {rows: native.capture(lambda rows=rows: step(rows)) for rows in (3, 4, 5)}
+    for rows in (3, 5, 4, 3):
+        inputs.normal_()
+        assert torch.equal(graphs[rows](), step(rows))
+
+
+def test_pools_split_the_cores_while_both_work_and_take_them_back(native_library, tmp_path):
+    first, second = (ThreadPool(native_library, 4, tmp_path / "cores") for _ in range(2))
+    assert first.claim_share() == 4
+    assert min((first.claim_share(), second.claim_share())[1] for _ in range(100)) == 2
+    time.sleep(0.05)
+    assert second.claim_share() == 4
