@@ -1,4 +1,4 @@
-"""A language model's dimensions, for code that must size things without loading torch."""
+"""Dimensions of pictures and models, for code that must size things without loading torch."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,6 +9,11 @@ FLOAT_BYTES = 4
 
 def blocks_for(tokens: int, block_tokens: int = BLOCK_TOKENS) -> int:
     return -(-tokens // block_tokens)
+
+
+class Size(NamedTuple):
+    width: int
+    height: int
 
 
 class Heads(NamedTuple):

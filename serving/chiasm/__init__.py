@@ -1,1 +1,1 @@
-"""Serves vision-language models."""
+"""Serves vision-language models. Importing this package loads neither torch nor Ray."""

@@ -141,7 +141,12 @@ def test_segment_attention(native, heads):
 def test_sampling_draws_the_oracles_tokens(native):
     logits = torch.randn(300, 1003) * 4
     logits[:, ::3] = -torch.inf
-    logits[0, 5], logits[1, -1], logits[2, 7], logits[3] = torch.nan, torch.nan, torch.inf, -torch.inf
+    logits[0, 5], logits[1, -1], logits[2, 7], logits[3] = (
+        torch.nan,
+        torch.nan,
+        torch.inf,
+        -torch.inf,
+    )
     temperatures = torch.tensor([0, 1e-30, 0.5, 1, 2.0]).repeat(60)
     keys = torch.randint(-(2**63), 2**63 - 1, (300,))
     tokens = native.sample(logits, temperatures, keys)

@@ -12,6 +12,10 @@ from typing import Any, ClassVar
 from chiasm_engine.kernels.native.build import library_path
 
 BOARD_BYTES = 8192
+MISSING_WARNING = (
+    "the native CPU kernels were not built, so the slower torch reference operations will serve; "
+    "install a C compiler and reinstall chiasm to get them"
+)
 
 
 def _fields(pointers: str, integers: str) -> list[tuple[str, Any]]:

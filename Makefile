@@ -1,0 +1,42 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
+# Further flags for `chiasm serve`, such as ARGS="--http-port 8001".
+ARGS ?=
+
+BIN := .venv/bin
+PROTO := proto/chiasm/v1/inference.proto
+NATIVE := engine/chiasm_engine/kernels/native
+PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto $(PROTO) \
+	--plugin=$(BIN)/protoc-gen-mypy --plugin=$(BIN)/protoc-gen-mypy_grpc \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
+
+.PHONY: setup run test test-cluster lint stubs
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt hatch_build.py $(NATIVE)/build.py $(wildcard $(NATIVE)/src/*)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+run: setup
+	@echo "The model's default is up to 17 tiles a picture. The flag below asks for at most 5."
+	exec $(BIN)/chiasm serve $(MODEL) --mm-processor-kwargs size.longest_edge=1024 --demo $(ARGS)
+
+test: setup
+	$(BIN)/pytest -m 'not cluster'
+
+test-cluster: setup
+	$(BIN)/pytest -m cluster
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@fresh=$$(mktemp -d) && $(call PROTOC,$$fresh) && \
+	diff -r -x '__*' $$fresh/chiasm/v1 serving/chiasm/v1; status=$$?; rm -r $$fresh; \
+	[ $$status = 0 ] || { echo 'The gRPC stubs are out of date: run `make stubs`.'; exit 1; }
+
+stubs: setup
+	$(call PROTOC,serving)

@@ -1,0 +1,1 @@
+"""The vision half as a service: decoding, chunk batching and the embedding cache."""

@@ -1,0 +1,87 @@
+"""Runs the tower on a thread of its own, over batches of chunks from any requests."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from chiasm_engine.errors import ChiasmError
+from chiasm_engine.models.family import ChunkInput, Tower
+from chiasm_engine.protocol import Embeddings
+
+logger = logging.getLogger(__name__)
+
+Encoded = tuple[Embeddings, float]  # with the chunk's share of its batch's seconds
+
+
+class _Job(NamedTuple):
+    chunk: ChunkInput
+    patches: int
+    result: asyncio.Future[Encoded]
+
+
+class TowerBatcher:
+    def __init__(self, tower: Tower, batch_patches: int, enter_thread: Callable[[], None]) -> None:
+        self.batch_patches = batch_patches
+        self._tower = tower
+        self._thread = ThreadPoolExecutor(1, "chiasm-tower", initializer=enter_thread)
+        self._queue: deque[_Job] = deque()
+        self._drainer: asyncio.Task[None] | None = None
+
+    def patches(self, chunk: ChunkInput) -> int:
+        return chunk.pixels.size // (3 * self._tower.patch_size**2)
+
+    def submit(self, chunk: ChunkInput) -> asyncio.Future[Encoded]:
+        """Cancelling the future takes the chunk out of the queue."""
+        job = _Job(chunk, self.patches(chunk), asyncio.get_running_loop().create_future())
+        self._queue.append(job)
+        if self._drainer is None or self._drainer.done():
+            self._drainer = asyncio.create_task(self._drain())
+        return job.result
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    async def _drain(self) -> None:
+        while batch := self._next_batch():
+            await self._encode(batch)
+
+    def _next_batch(self) -> list[_Job]:
+        batch: list[_Job] = []
+        room = self.batch_patches
+        while self._queue and (not batch or self._queue[0].patches <= room):
+            if not (job := self._queue.popleft()).result.cancelled():
+                batch.append(job)
+                room -= job.patches
+        return batch
+
+    async def _encode(self, batch: list[_Job]) -> None:
+        started = time.monotonic()
+        try:
+            outputs = await asyncio.wrap_future(self._thread.submit(self._run_tower, batch))
+        except Exception:
+            if len(batch) > 1:  # find the one at fault, and spare the others
+                for job in batch:
+                    await self._encode([job])
+                return
+            logger.exception("the vision tower failed")
+            outputs = [ChiasmError("the vision tower failed; the server's log has the cause")]
+        seconds_per_patch = (time.monotonic() - started) / max(1, sum(j.patches for j in batch))
+        for job, output in zip(batch, outputs, strict=True):
+            if job.result.cancelled():
+                continue
+            if isinstance(output, ChiasmError):
+                job.result.set_exception(output)
+            else:
+                job.result.set_result((output, seconds_per_patch * job.patches))
+
+    def _run_tower(self, batch: list[_Job]) -> list[Embeddings | ChiasmError]:
+        # Copied, so that a cached chunk does not keep its whole batch alive.
+        outputs = [rows.numpy().copy() for rows in self._tower([job.chunk for job in batch])]
+        failure = "the vision tower's output is not finite"
+        return [rows if np.isfinite(rows).all() else ChiasmError(failure) for rows in outputs]

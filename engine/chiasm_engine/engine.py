@@ -1,0 +1,143 @@
+"""The language engine as asyncio sees it. Steps run on a thread, so the event loop stays free."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import AsyncGenerator
+
+from chiasm_engine.errors import ChiasmError, InvalidRequestError
+from chiasm_engine.executor.interface import Executor
+from chiasm_engine.model import Model
+from chiasm_engine.protocol import GenerationRequest, Output, PrefillReport, PullChunks
+from chiasm_engine.scheduler.limits import Limits
+from chiasm_engine.scheduler.scheduler import Fetch
+from chiasm_engine.step_loop import EngineStats, Event, Failed, Sampled, Started, StepLoop
+
+
+class _Stream:
+    """One request's mailbox. Tokens that arrive while the reader is busy leave as one message."""
+
+    def __init__(self, request: GenerationRequest, pull: PullChunks) -> None:
+        self.request = request
+        self.pull = pull
+        self.fetches: set[asyncio.Task[None]] = set()
+        self.report = PrefillReport()
+        self.arrived = time.monotonic()
+        self._awaits_first_token = True
+        self._output = Output([])
+        self._error: Exception | None = None
+        self._changed = asyncio.Event()
+
+    def start(self, event: Started) -> None:
+        self.report.cached_tokens = event.cached_tokens
+        self.report.queue_seconds = event.time - self.arrived
+
+    def add(self, event: Sampled) -> None:
+        if self._awaits_first_token:
+            self._awaits_first_token = False
+            started = self.arrived + self.report.queue_seconds
+            self.report.prefill_seconds = time.monotonic() - started
+            self._output.report = self.report
+        self._output.tokens.append(event.token)
+        self._output.finish_reason = event.finish_reason
+        self._changed.set()
+
+    def fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        self._changed.set()
+
+    async def read(self) -> Output:
+        while not self._output.tokens:
+            if self._error:
+                raise self._error
+            self._changed.clear()
+            await self._changed.wait()
+        output, self._output = self._output, Output([])
+        return output
+
+
+class Engine:
+    """Serves one event loop at a time."""
+
+    def __init__(self, model: Model, executor: Executor, limits: Limits) -> None:
+        self._model = model
+        self._max_len = limits.max_len
+        self._numbers = itertools.count()
+        self._streams: dict[int, _Stream] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._steps = StepLoop(executor, limits, self._publish)
+
+    @property
+    def stats(self) -> EngineStats:
+        return self._steps.stats
+
+    def check_health(self) -> None:
+        if self._steps.failure:
+            raise self._steps.failure
+
+    def close(self) -> None:
+        self._steps.close()
+
+    async def generate(
+        self, request: GenerationRequest, pull: PullChunks
+    ) -> AsyncGenerator[Output, None]:
+        """Streams until an output has a finish reason. Closing it cancels all of its work."""
+        self.check_health()
+        self._model.check_fingerprint(request.fingerprint)
+        if len(request.prompt_ids) + request.sampling.max_tokens > self._max_len:
+            raise InvalidRequestError(f"the request exceeds --max-model-len of {self._max_len}")
+        self._loop = asyncio.get_running_loop()
+        number = next(self._numbers)
+        self._streams[number] = stream = _Stream(request, pull)
+        self._steps.add(number, request)
+        try:
+            while True:
+                output = await stream.read()
+                yield output
+                if output.finish_reason:
+                    return
+        finally:
+            del self._streams[number]
+            self._steps.remove(number)
+            for fetch in stream.fetches:
+                fetch.cancel()
+
+    def _publish(self, events: list[Event]) -> None:
+        if self._loop:
+            with contextlib.suppress(RuntimeError):  # the loop has closed, and its readers with it
+                self._loop.call_soon_threadsafe(self._dispatch, events)
+
+    def _dispatch(self, events: list[Event]) -> None:
+        for event in events:
+            if (stream := self._streams.get(event.request)) is None:
+                continue
+            match event:
+                case Sampled():
+                    stream.add(event)
+                case Started():
+                    stream.start(event)
+                case Failed():
+                    stream.fail(event.error)
+                case Fetch():
+                    task = asyncio.create_task(self._fetch(stream, event))
+                    stream.fetches.add(task)
+                    task.add_done_callback(stream.fetches.discard)
+
+    async def _fetch(self, stream: _Stream, fetch: Fetch) -> None:
+        item = stream.request.media[fetch.item]
+        width = self._model.family.decoder_shape.width
+        try:
+            async with contextlib.aclosing(stream.pull(fetch.item, fetch.chunks)) as chunks:
+                for index in fetch.chunks:
+                    chunk, place = await anext(chunks, None), item.chunks[index]
+                    planned = (index, (place.end - place.start, width))
+                    if chunk is None or (chunk.chunk, chunk.embeddings.shape) != planned:
+                        raise ChiasmError(f"{item.label}: the embeddings differ from the plan")
+                    stream.report.decode_seconds += chunk.decode_seconds
+                    stream.report.encode_seconds += chunk.encode_seconds
+                    self._steps.deliver(fetch.request, fetch.item, chunk)
+                await anext(chunks, None)  # lets the stream end by itself, rather than be cancelled
+        except Exception as error:
+            self._steps.remove(fetch.request)
+            stream.fail(error)

@@ -1,0 +1,1 @@
+"""Where step plans run."""

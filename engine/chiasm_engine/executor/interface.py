@@ -1,0 +1,14 @@
+from typing import Protocol
+
+from chiasm_engine.protocol import Token
+from chiasm_engine.scheduler.plan import StepPlan
+
+
+class Executor(Protocol):
+    """Runs step plans, in order, for the engine's thread. An exception ends the engine."""
+
+    def start(self) -> None:
+        """Called on the engine's thread before its first step."""
+
+    def execute(self, plan: StepPlan) -> dict[int, Token | None]:
+        """The next token of each request that caught up; None if its logits are not finite."""

@@ -1,0 +1,43 @@
+"""Renders a conversation with the checkpoint's own template."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from chiasm_engine.checkpoint import Checkpoint
+from chiasm_engine.errors import InvalidRequestError, StartupError, one_line
+from chiasm_engine.inputs.conversation import Message, Part
+from chiasm_engine.inputs.tokenizer import Tokenizer
+
+
+class ChatTemplate:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        if (source := checkpoint.chat_template()) is None:
+            raise StartupError("the checkpoint has no chat template")
+        self._source = source
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """Text for `Tokenizer.encode`, with one placeholder for each media part."""
+        conversation = [
+            {"role": message.role, "content": [self._entry(part) for part in message.parts] or ""}
+            for message in messages
+        ]
+        try:
+            rendered, _ = render_jinja_template(
+                conversations=[conversation],
+                chat_template=self._source,
+                add_generation_prompt=True,
+                **self._tokenizer.named_tokens,
+            )
+        except jinja2.TemplateError as error:
+            cause = one_line(error)
+            raise InvalidRequestError(f"the chat template refused the messages: {cause}") from error
+        return str(rendered[0])
+
+    def _entry(self, part: Part) -> dict[str, Any]:
+        if isinstance(part, str):
+            return {"type": "text", "text": self._tokenizer.protect(part)}
+        return {"type": "image"}

@@ -1,0 +1,95 @@
+"""Reads a picture as a person sees it: upright, on white, in 8-bit RGB."""
+
+import io
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+from pillow_heif import register_heif_opener
+
+from chiasm_engine.errors import InvalidRequestError
+from chiasm_engine.shapes import Size
+
+# Listed, because some of Pillow's other plugins hand the file to outside programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF")
+
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+register_heif_opener()
+
+
+def _open(data: bytes) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+    except UnidentifiedImageError as error:
+        known = ", ".join(FORMATS)
+        raise InvalidRequestError(
+            f"the file is damaged, or is not a picture in a supported format ({known})"
+        ) from error
+
+
+def _png_exif(data: bytes) -> bytes | None:
+    """Pillow finds an eXIf chunk that follows the pixels only by decoding them."""
+    at = 8
+    while at + 8 <= len(data):
+        length = int.from_bytes(data[at : at + 4])
+        if data[at + 4 : at + 8] == b"eXIf":
+            return data[at + 8 : at + 8 + length]
+        at += length + 12
+    return None
+
+
+def _orientation(picture: Image.Image, data: bytes) -> int:
+    if picture.format == "TIFF":  # Pillow turns these itself
+        return 1
+    if picture.format == "PNG" and (exif := _png_exif(data)):
+        picture.info["exif"] = exif
+    try:
+        orientation = Image.Image.getexif(picture).get(ExifTags.Base.Orientation)
+    except Exception:  # broken metadata is no reason to refuse good pixels
+        return 1
+    return orientation if orientation in _TO_UPRIGHT else 1
+
+
+def upright_size(data: bytes) -> Size:
+    """From the header alone."""
+    picture = _open(data)
+    width, height = picture.size
+    return Size(height, width) if _orientation(picture, data) >= 5 else Size(width, height)
+
+
+def _to_8_bits(picture: Image.Image) -> Image.Image:
+    """Pillow's own conversion of deep greys clips them to white."""
+    levels = np.asarray(picture)
+    if picture.mode == "F":
+        scaled = np.nan_to_num(levels) * (255 if np.nanmax(levels) <= 1 else 1)
+    else:
+        scaled = levels / np.float32(257)
+    grey = scaled.round().clip(0, 255).astype(np.uint8)
+    if "transparency" in picture.info:
+        grey[levels == picture.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def flatten(picture: Image.Image) -> Image.Image:
+    if picture.mode.startswith(("I", "F")):
+        picture = _to_8_bits(picture)
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def decode(data: bytes) -> Image.Image:
+    picture = _open(data)
+    turn = _TO_UPRIGHT.get(_orientation(picture, data))
+    picture.load()
+    picture = flatten(picture)
+    return picture if turn is None else picture.transpose(turn)

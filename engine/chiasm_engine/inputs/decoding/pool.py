@@ -1,0 +1,131 @@
+"""Starts, feeds, watches and replaces decoder processes."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import AsyncGenerator
+from typing import TypeVar
+
+import numpy as np
+from msgspec import msgpack
+
+from chiasm_engine.errors import InvalidRequestError
+from chiasm_engine.inputs.decoding import jobs
+from chiasm_engine.platforms.host import usable_cores
+from chiasm_engine.protocol import MediaItem, Pixels
+from chiasm_engine.settings import DecoderSettings
+
+R = TypeVar("R", bound=jobs.Reply)
+
+_replies: msgpack.Decoder[jobs.Reply] = msgpack.Decoder(jobs.Reply)
+
+
+class _Decoder:
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(False)
+        module, descriptor = "chiasm_engine.inputs.decoding.process", theirs.fileno()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(descriptor)],
+                pass_fds=[descriptor],
+                stdin=subprocess.DEVNULL,
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+            )
+
+    async def send(self, job: jobs.Job, data: bytes) -> None:
+        loop, message = asyncio.get_running_loop(), msgpack.encode(job)
+        header = jobs.FRAME_HEADER.pack(len(message), len(data))
+        await loop.sock_sendall(self._socket, header + message)
+        await loop.sock_sendall(self._socket, data)
+
+    async def receive(self) -> tuple[jobs.Reply, bytearray]:
+        message, payload = jobs.FRAME_HEADER.unpack(await self._read(jobs.FRAME_HEADER.size))
+        return _replies.decode(await self._read(message)), await self._read(payload)
+
+    async def _read(self, count: int) -> bytearray:
+        buffer = bytearray(count)
+        rest = memoryview(buffer)
+        while rest:
+            if not (read := await asyncio.get_running_loop().sock_recv_into(self._socket, rest)):
+                raise ConnectionResetError
+            rest = rest[read:]
+        return buffer
+
+    def kill(self) -> None:
+        self.process.kill()
+        self._socket.close()
+        threading.Thread(target=self.process.wait, daemon=True).start()
+
+
+class DecoderPool:
+    """One process is kept ready, and more start when several files are open at once."""
+
+    def __init__(self, settings: DecoderSettings) -> None:
+        self._timeout = settings.media_decode_timeout
+        # More than the cores, because a decoder mostly waits for the tower to take its pixels.
+        self._slots = asyncio.Semaphore(max(4, usable_cores()))
+        self._idle = [_Decoder()]
+        self._busy: set[_Decoder] = set()
+
+    @property
+    def pids(self) -> list[int]:
+        return [decoder.process.pid for decoder in (*self._idle, *self._busy)]
+
+    def close(self) -> None:
+        for decoder in (*self._idle, *self._busy):
+            decoder.kill()
+        self._idle.clear()
+
+    async def probe(self, job: jobs.Job, data: bytes, kind: type[R]) -> R:
+        (header,) = [reply async for reply, _ in self._run(job, data)]
+        assert isinstance(header, kind)
+        return header
+
+    async def pixels(
+        self, model_type: str, item: MediaItem, data: bytes, chunks: range
+    ) -> AsyncGenerator[Pixels, None]:
+        job = jobs.CutPixels(model_type, item.recipe, chunks.start, chunks.stop)
+        async with contextlib.aclosing(self._run(job, data)) as replies:
+            async for reply, payload in replies:
+                assert isinstance(reply, jobs.PixelsFollow)
+                yield np.frombuffer(payload, np.uint8).reshape(reply.shape)
+
+    def _take(self) -> _Decoder:
+        while self._idle:
+            if (decoder := self._idle.pop()).process.poll() is None:
+                return decoder
+            decoder.kill()
+        return _Decoder()
+
+    async def _run(
+        self, job: jobs.Job, data: bytes
+    ) -> AsyncGenerator[tuple[jobs.Reply, bytearray], None]:
+        async with self._slots:
+            decoder, reply = self._take(), None
+            self._busy.add(decoder)
+            try:
+                await asyncio.wait_for(decoder.send(job, data), self._timeout)
+                while True:
+                    reply, payload = await asyncio.wait_for(decoder.receive(), self._timeout)
+                    if isinstance(reply, jobs.Refused):
+                        raise InvalidRequestError(reply.cause)
+                    if isinstance(reply, jobs.Done):
+                        return
+                    yield reply, payload
+            except TimeoutError as error:
+                raise InvalidRequestError(
+                    f"decoding made no progress for {self._timeout:g} s (--media-decode-timeout)"
+                ) from error
+            except ConnectionError as error:
+                raise InvalidRequestError("the decoder crashed on this file") from error
+            finally:
+                self._busy.remove(decoder)
+                if isinstance(reply, jobs.Done | jobs.Refused):
+                    self._idle.append(decoder)
+                else:  # in the middle of a job: ending it is the only way to stop the work
+                    decoder.kill()

@@ -1,0 +1,1 @@
+"""The building blocks that families share, written once over the kernel seam."""

@@ -1,0 +1,1 @@
+"""One folder a model family, holding only what differs. Families never import each other."""

@@ -1,0 +1,14 @@
+"""Finds a checkpoint's family by its `model_type`."""
+
+from chiasm_engine.errors import StartupError
+from chiasm_engine.models.family import Family
+from chiasm_engine.models.smolvlm.family import SmolVLM
+
+FAMILIES: dict[str, type[Family]] = {"idefics3": SmolVLM, "smolvlm": SmolVLM}
+
+
+def family_class(model_type: object) -> type[Family]:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        known = ", ".join(FAMILIES)
+        raise StartupError(f"the model type {model_type!r} is not supported (supported: {known})")
+    return FAMILIES[model_type]

@@ -1,0 +1,1 @@
+"""SmolVLM and SmolVLM2: a SigLIP tower over square tiles, and a Llama decoder."""

@@ -1,0 +1,59 @@
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from chiasm_engine.kernels.interface import Activation, Heads
+from chiasm_engine.layers.builder import LayerBuilder
+from chiasm_engine.layers.vision import Normaliser, VisionBlock, patchify
+from chiasm_engine.models.family import ChunkInput
+from chiasm_engine.models.smolvlm.config import Config, ProcessorConfig, VisionConfig
+
+
+def _block(build: LayerBuilder, config: VisionConfig) -> VisionBlock:
+    width, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
+    attention, mlp = build.at("self_attn"), build.at("mlp")
+    return VisionBlock(
+        build.kernels,
+        Heads(heads, heads, width // heads),
+        build.layer_norm("layer_norm1", width, config.layer_norm_eps),
+        attention.linear({"q_proj": width, "k_proj": width, "v_proj": width}, width, bias=True),
+        attention.linear({"out_proj": width}, width, bias=True),
+        build.layer_norm("layer_norm2", width, config.layer_norm_eps),
+        mlp.linear({"fc1": inner}, width, bias=True, activation=Activation.GELU_TANH),
+        mlp.linear({"fc2": width}, inner, bias=True),
+    )
+
+
+class SmolVLMTower:
+    def __init__(self, build: LayerBuilder, config: Config, pixels: ProcessorConfig) -> None:
+        vision, tower = config.vision_config, build.at("model.vision_model")
+        width, patch = vision.hidden_size, vision.patch_size
+        self.patch_size = patch
+        self._side = vision.image_size // patch
+        self._merge = config.scale_factor
+        self._normalise = Normaliser(pixels.rescale_factor, pixels.image_mean, pixels.image_std)
+        embeddings = tower.at("embeddings")
+        self._embed = build.linear_of(
+            embeddings.matrix("patch_embedding.weight", width, 3, patch, patch).flatten(1),
+            embeddings.floats("patch_embedding.bias", width),
+        )
+        self._positions = embeddings.floats("position_embedding.weight", self._side**2, width)
+        self._blocks = [
+            _block(tower.at(f"encoder.layers.{i}"), vision) for i in range(vision.num_hidden_layers)
+        ]
+        self._norm = tower.layer_norm("post_layernorm", width, vision.layer_norm_eps)
+        self._project = build.at("model.connector.modality_projection").linear(
+            {"proj": config.text_config.hidden_size}, width * self._merge**2
+        )
+
+    def __call__(self, chunks: Sequence[ChunkInput]) -> Sequence[Tensor]:
+        tiles = self._normalise(np.concatenate([chunk.pixels for chunk in chunks]))
+        positions = self._positions.repeat(len(chunks), 1)
+        x = self._embed(patchify(tiles, self.patch_size), residual=positions)
+        for block in self._blocks:
+            x = block(x, [self._side**2] * len(chunks))
+        # Each merge-by-merge square of patches becomes one token, row by row.
+        merge, width = self._merge, x.shape[1]
+        squares = self._norm(x).view(-1, merge, self._side // merge, merge * width).transpose(1, 2)
+        return self._project(squares.contiguous().view(-1, merge**2 * width)).chunk(len(chunks))

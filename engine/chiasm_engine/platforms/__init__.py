@@ -1,0 +1,1 @@
+"""What differs between devices: memory, kernels and graph capture."""

@@ -1,0 +1,65 @@
+"""KV blocks: who holds them, and which prefixes they cache."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class BlockPool:
+    """A block is held (by one request or more), cached (free, with a hash) or blank."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+        # A stack, so that memory already touched is used again before fresh pages are.
+        self._blank = list(reversed(range(size)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    def match(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest cached prefix. Changes nothing."""
+        blocks = []
+        for block_hash in hashes:
+            if (block := self._block_of.get(block_hash)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def take(self, count: int, prefix: Sequence[int] = ()) -> list[int] | None:
+        """`count` blocks that begin with `prefix`, or None, with no change, if too few are free."""
+        fresh = count - len(prefix)
+        if fresh + sum(block in self._evictable for block in prefix) > self.free:
+            return None
+        for block in prefix:
+            self._evictable.pop(block, None)
+        blocks = [*prefix, *(self._take_blank() for _ in range(fresh))]
+        for block in blocks:
+            self._holders[block] += 1
+        return blocks
+
+    def _take_blank(self) -> int:
+        if self._blank:
+            return self._blank.pop()
+        block, _ = self._evictable.popitem(last=False)
+        del self._block_of[self._hash_of.pop(block)]
+        return block
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Offers a full block to later requests, unless its twin is there already."""
+        if self._block_of.setdefault(block_hash, block) == block:
+            self._hash_of[block] = block_hash
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Last first, so that a prefix is evicted from its end and the rest stays usable.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            if block in self._hash_of:
+                self._evictable[block] = None
+            else:
+                self._blank.append(block)

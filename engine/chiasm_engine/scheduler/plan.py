@@ -1,0 +1,37 @@
+"""What the scheduler tells the workers: only what changed since the last step."""
+
+from msgspec import Struct
+
+from chiasm_engine.protocol import Embeddings
+from chiasm_engine.sampling import Sampling
+
+
+class Admission(Struct, frozen=True):
+    request: int
+    token_ids: list[int]  # the prompt, and what was generated before a preemption or a resume
+    prompt_tokens: int
+    sampling: Sampling
+
+
+class Span(Struct, frozen=True):
+    """A request's tokens in this step. It samples if they reach the request's last token."""
+
+    request: int
+    start: int
+    end: int
+    new_blocks: list[int]
+
+
+class Overlay(Struct, frozen=True):
+    """Embeddings that stand in for the step's tokens from `row` on."""
+
+    row: int
+    embeddings: Embeddings
+
+
+class StepPlan(Struct):
+    retired: list[int] = []  # finished or preempted; applied before `admitted`
+    admitted: list[Admission] = []
+    spans: list[Span] = []
+    overlays: list[Overlay] = []
+    tokens: int = 0

@@ -1,0 +1,48 @@
+"""A request as the scheduler sees it."""
+
+import hashlib
+from array import array
+
+from chiasm_engine.protocol import FinishReason, GenerationRequest
+from chiasm_engine.scheduler.window import EmbeddingWindow
+
+
+class Request:
+    def __init__(self, number: int, spec: GenerationRequest, block_tokens: int) -> None:
+        self.number = number  # rises with arrival, so lower is older
+        self.spec = spec
+        self.token_ids = [*spec.prompt_ids, *spec.generated_ids]
+        self.window = EmbeddingWindow(spec.media)
+        self.computed = 0  # tokens whose keys and values are in `blocks`
+        self.blocks: list[int] = []
+        self.blocks_sent = 0
+        self._block_tokens = block_tokens
+        self._hashes = [hashlib.sha256(spec.cache_salt.encode()).digest()]
+
+    @property
+    def is_waiting_for_media(self) -> bool:
+        return self.window.ready_until(self.computed, self.computed + 1) == self.computed
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        generated = len(self.token_ids) - len(self.spec.prompt_ids)
+        if generated and self.token_ids[-1] in self.spec.sampling.stop_token_ids:
+            return "stop"
+        return "length" if generated >= self.spec.sampling.max_tokens else None
+
+    def block_hash(self, index: int) -> bytes:
+        """Names a full block by all that comes before it and all that is in it.
+
+        Placeholder ids are the same for every picture, so the keys of the media go in too.
+        """
+        while len(self._hashes) <= index + 1:
+            start = (len(self._hashes) - 1) * self._block_tokens
+            end = start + self._block_tokens
+            digest = hashlib.sha256(self._hashes[-1])
+            digest.update(array("q", self.token_ids[start:end]))
+            for overlap in self.window.overlapping(start, end):
+                place = self.window.places[overlap]
+                digest.update(self.spec.media[place.item].key)
+                digest.update(array("q", (place.chunk, place.start)))
+            self._hashes.append(digest.digest())
+        return self._hashes[index + 1]

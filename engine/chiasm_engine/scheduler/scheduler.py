@@ -1,0 +1,183 @@
+"""Continuous batching under one token budget.
+
+There are no prefill and decode phases. Each request catches up on its uncomputed tokens, and stops
+before the first embedding that has not arrived. Four rules rule out deadlock and livelock:
+
+1. A request takes a slot only when its next token can be computed, and then takes the blocks for
+   all its known tokens. So only generating needs more blocks, and whoever preempts for them makes
+   progress that cannot be undone.
+2. Requests that wait for media are preempted first, then the youngest.
+3. A request that is ready to start may displace younger ones that wait for media.
+4. The oldest request may always fetch its next chunk, even past the window.
+"""
+
+import bisect
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
+from typing import NamedTuple
+
+from chiasm_engine.protocol import Embeddings, GenerationRequest
+from chiasm_engine.scheduler.blocks import BlockPool
+from chiasm_engine.scheduler.limits import Limits
+from chiasm_engine.scheduler.plan import Admission, Overlay, Span, StepPlan
+from chiasm_engine.scheduler.request import Request
+from chiasm_engine.shapes import blocks_for
+
+_age = attrgetter("number")
+# One long clip must leave room in the window for other requests' pictures.
+_WINDOW_SHARES = 4
+
+
+class Fetch(NamedTuple):
+    request: int
+    item: int
+    chunks: range
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.pool = BlockPool(limits.blocks)
+        self.requests: dict[int, Request] = {}  # all three are ordered oldest first
+        self.waiting: list[Request] = []
+        self.running: list[Request] = []
+        self.preemptions = 0
+        self._retired: list[int] = []
+
+    def add(self, number: int, spec: GenerationRequest) -> None:
+        """`number` must be higher than every earlier request's."""
+        self.requests[number] = request = Request(number, spec, self.limits.block_tokens)
+        self.waiting.append(request)
+
+    def remove(self, number: int) -> None:
+        if request := self.requests.pop(number, None):
+            if request.blocks:
+                self._vacate(request)
+            else:
+                self.waiting.remove(request)
+
+    def deliver(self, number: int, item: int, chunk: int, embeddings: Embeddings) -> None:
+        if request := self.requests.get(number):
+            request.window.deliver(item, chunk, embeddings)
+
+    def plan_step(self) -> StepPlan | None:
+        """None when nothing can run until a request or a chunk arrives."""
+        plan = StepPlan()
+        running = list(self.running)
+        for place, request in enumerate(running):
+            if request.blocks and self._grow(request):
+                # A long prompt leaves a token for each younger stream, so that none freezes.
+                self._schedule(plan, request, reserved=len(running) - place - 1)
+        for request in list(self.waiting):
+            if plan.tokens == self.limits.step_tokens or not self._try_admitting(plan, request):
+                break
+        if not plan.spans:
+            return None
+        plan.retired, self._retired = self._retired, []
+        return plan
+
+    def plan_fetches(self) -> list[Fetch]:
+        """Slides every window forward, and returns the chunks to ask the encoders for."""
+        positions = {r: r.computed for r in self.running if r.spec.media}
+        for request in self.waiting[: self.limits.sequences]:
+            if request.spec.media:
+                positions[request] = len(self._cached_prefix(request)) * self.limits.block_tokens
+        for request, position in positions.items():
+            request.window.move_to(position)
+
+        claimed = sum(r.window.claimed_tokens for r in self.requests.values() if r.spec.media)
+        room = self.limits.window_tokens - claimed
+        share = self.limits.window_tokens // _WINDOW_SHARES
+        fetches = []
+        for rank, request in enumerate(sorted(positions, key=_age)):
+            held, needed = request.window.claimed_tokens, request.window.next_tokens()
+            if not needed or held > share // 2:  # topping up late keeps the runs long
+                continue
+            allowed = min(room, share - held)
+            if not held:
+                if needed > room and rank > 0:
+                    break  # younger requests must not starve it of room
+                allowed = max(allowed, needed)
+            if allowed >= needed:
+                fetches += [Fetch(request.number, *run) for run in request.window.claim(allowed)]
+                room -= request.window.claimed_tokens - held
+        return fetches
+
+    def finish_step(self, plan: StepPlan, sampled: Mapping[int, int]) -> None:
+        size = self.limits.block_tokens
+        for span in plan.spans:
+            request = self.requests[span.request]
+            request.computed = span.end
+            if self.limits.prefix_caching:
+                for index in range(span.start // size, span.end // size):
+                    self.pool.publish(request.blocks[index], request.block_hash(index))
+            if span.request in sampled:
+                request.token_ids.append(sampled[span.request])
+
+    def _schedule(self, plan: StepPlan, request: Request, reserved: int = 0) -> None:
+        start, budget = request.computed, self.limits.step_tokens - plan.tokens - reserved
+        end = request.window.ready_until(start, min(len(request.token_ids), start + budget))
+        if end == start:
+            return
+        plan.spans.append(Span(request.number, start, end, request.blocks[request.blocks_sent :]))
+        request.blocks_sent = len(request.blocks)
+        for position, rows in request.window.rows(start, end):
+            plan.overlays.append(Overlay(plan.tokens + position - start, rows))
+        plan.tokens += end - start
+
+    def _grow(self, request: Request) -> bool:
+        """Makes room for the token that the request sampled last."""
+        if len(request.token_ids) <= len(request.blocks) * self.limits.block_tokens:
+            return True
+        while (block := self.pool.take(1)) is None:
+            victim = self._youngest_waiter(self.running) or self.running[-1]
+            if victim is request:
+                return False
+            self._preempt(victim)
+        request.blocks += block
+        return True
+
+    def _try_admitting(self, plan: StepPlan, request: Request) -> bool:
+        """False if the request lacks only a slot or blocks, so that younger ones must wait too."""
+        prefix = self._cached_prefix(request)
+        start = len(prefix) * self.limits.block_tokens
+        if request.window.ready_until(start, start + 1) == start:
+            return True
+        count = blocks_for(len(request.token_ids), self.limits.block_tokens)
+        while len(self.running) == self.limits.sequences or not (
+            blocks := self.pool.take(count, prefix)
+        ):
+            victim = self._youngest_waiter(r for r in self.running if r.number > request.number)
+            if victim is None:
+                return False
+            self._preempt(victim)
+
+        self.waiting.remove(request)
+        bisect.insort(self.running, request, key=_age)
+        request.blocks, request.computed = blocks, start
+        spec = request.spec
+        plan.admitted.append(
+            Admission(request.number, list(request.token_ids), len(spec.prompt_ids), spec.sampling)
+        )
+        self._schedule(plan, request)
+        return True
+
+    def _cached_prefix(self, request: Request) -> list[int]:
+        # The last token is always computed, for its logits.
+        usable = (len(request.token_ids) - 1) // self.limits.block_tokens
+        return self.pool.match(map(request.block_hash, range(usable)))
+
+    @staticmethod
+    def _youngest_waiter(requests: Iterable[Request]) -> Request | None:
+        return max((r for r in requests if r.is_waiting_for_media), key=_age, default=None)
+
+    def _preempt(self, request: Request) -> None:
+        self._vacate(request)
+        bisect.insort(self.waiting, request, key=_age)
+        self.preemptions += 1
+
+    def _vacate(self, request: Request) -> None:
+        self.running.remove(request)
+        self.pool.release(request.blocks)
+        request.blocks, request.blocks_sent, request.computed = [], 0, 0
+        self._retired.append(request.number)

@@ -1,0 +1,83 @@
+"""The engine's settings. Each field is also a flag and a key of the settings file."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+MIB = 1 << 20
+
+
+class SettingsPart(Struct, frozen=True, forbid_unknown_fields=True):
+    """The settings that one component needs."""
+
+
+class ModelSettings(SettingsPart, frozen=True):
+    model: Annotated[str, Meta(min_length=1, description="A hub name, or a checkpoint's folder.")]
+    revision: Annotated[str | None, Meta(description="The hub branch, tag or commit.")] = None
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        Meta(
+            description="The CPU computes in fp32. `auto` and `float32` keep every weight's exact "
+            "value; `bfloat16` and `float16` round the matrices to that type."
+        ),
+    ] = "auto"
+    max_model_len: Annotated[
+        Annotated[int, Meta(ge=2)] | None,
+        Meta(description="Most tokens in a prompt and its answer. Default: the model's context."),
+    ] = None
+    hf_overrides: Annotated[
+        dict[str, Any], Meta(description="Values to merge into the checkpoint's config.json.")
+    ] = {}
+
+
+class IntakeSettings(SettingsPart, frozen=True):
+    mm_processor_kwargs: Annotated[
+        dict[str, Any], Meta(description="Defaults for the model's processor options.")
+    ] = {}
+    limit_mm_per_prompt: Annotated[
+        dict[Literal["image"], Annotated[int, Meta(ge=0)]],
+        Meta(description="Most items of each kind in a request. Default: image=256."),
+    ] = {}
+    max_image_pixels: Annotated[int, Meta(ge=1, description="Most pixels in one picture.")] = (
+        120_000_000
+    )
+
+
+class DecoderSettings(SettingsPart, frozen=True):
+    media_decode_timeout: Annotated[
+        float, Meta(gt=0, description="Seconds that a media decoder may go without progress.")
+    ] = 60.0
+
+
+class EncoderSettings(SettingsPart, frozen=True):
+    encoder_cache_bytes: Annotated[
+        int, Meta(ge=0, description="Size of each encoder's embedding cache.")
+    ] = 256 * MIB
+    encoder_batch_patches: Annotated[
+        int, Meta(ge=1, description="Chunks are batched up to this many patches.")
+    ] = 1024
+
+
+class LanguageSettings(SettingsPart, frozen=True):
+    max_num_seqs: Annotated[
+        int, Meta(ge=1, description="Most requests that a language replica runs at once.")
+    ] = 64
+    max_num_batched_tokens: Annotated[
+        int, Meta(ge=1, description="Most tokens in one step. Lower it for smoother streams.")
+    ] = 256
+    kv_cache_memory_bytes: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(
+            description="Size of each language replica's KV cache. Default: 1 GiB, or one "
+            "sequence of `max-model-len` if that is more."
+        ),
+    ] = None
+    enable_prefix_caching: Annotated[
+        bool, Meta(description="Reuse the KV blocks of prompts that start alike.")
+    ] = True
+    embedding_window_bytes: Annotated[
+        int, Meta(ge=1, description="Embeddings that a language replica fetches ahead of prefill.")
+    ] = 256 * MIB
+    enforce_eager: Annotated[
+        bool, Meta(description="Run every step from Python instead of replaying graphs.")
+    ] = False

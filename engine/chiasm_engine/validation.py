@@ -1,0 +1,28 @@
+"""Checks a caller's values against a type, and says what is wrong in the caller's terms."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from chiasm_engine.errors import InvalidRequestError
+
+T = TypeVar("T")
+
+_MOST_CHARACTERS = 300
+
+
+def explain(error: msgspec.MsgspecError, where: str = "") -> str:
+    problem, _, path = str(error).partition(" - at `$")
+    problem = problem.replace("Object contains unknown field", "unsupported field")
+    problem = problem.replace("Object missing", "missing")
+    location = (where + path.rstrip("`")).lstrip(".")
+    # The problem may quote the caller's text, which can be of any length and hold line breaks.
+    quoted = repr(problem[:1].lower() + problem[1:_MOST_CHARACTERS])[1:-1].replace("\\'", "'")
+    return f"{location}: {quoted}" if location else quoted
+
+
+def parse(values: Any, kind: type[T], where: str) -> T:
+    try:
+        return msgspec.convert(values, kind)
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(explain(error, where)) from error

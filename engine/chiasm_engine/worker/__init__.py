@@ -1,0 +1,1 @@
+"""Runs step plans on one device: batch building, graph replay and sampling."""

@@ -1,0 +1,26 @@
+"""What a worker remembers of a running request between steps."""
+
+import numpy as np
+
+from chiasm_engine.scheduler.plan import Admission
+from chiasm_engine.shapes import blocks_for
+
+
+class SequenceState:
+    def __init__(self, admission: Admission) -> None:
+        self.sampling = admission.sampling
+        self.prompt_tokens = admission.prompt_tokens
+        self.length = len(admission.token_ids)
+        capacity = self.prompt_tokens + self.sampling.max_tokens
+        self.token_ids = np.empty(capacity, np.int64)  # valid up to `length`
+        self.token_ids[: self.length] = admission.token_ids
+        self.block_table = np.empty(blocks_for(capacity), np.int32)  # valid up to `blocks`
+        self.blocks = 0
+
+    def add_blocks(self, blocks: list[int]) -> None:
+        self.block_table[self.blocks : self.blocks + len(blocks)] = blocks
+        self.blocks += len(blocks)
+
+    def append(self, token_id: int) -> None:
+        self.token_ids[self.length] = token_id
+        self.length += 1

@@ -1,0 +1,70 @@
+"""The language half of a model on one device."""
+
+import itertools
+from functools import partial
+
+from torch import Tensor
+
+from chiasm_engine.layers.decoder import Decoder
+from chiasm_engine.platforms.cpu import CpuPlatform, Step
+from chiasm_engine.protocol import Token
+from chiasm_engine.scheduler.limits import Limits
+from chiasm_engine.scheduler.plan import StepPlan
+from chiasm_engine.worker.batch import BatchBuffers
+from chiasm_engine.worker.sampler import sample
+from chiasm_engine.worker.sequence import SequenceState
+
+
+class Worker:
+    def __init__(
+        self, decoder: Decoder, platform: CpuPlatform, limits: Limits, *, eager: bool = False
+    ) -> None:
+        self._decoder = decoder
+        self._platform = platform
+        self._eager = eager
+        self._caches = decoder.new_caches(limits.blocks)
+        self._buffers = BatchBuffers(decoder, limits)
+        self._states: dict[int, SequenceState] = {}
+        self._graphs: dict[int, Step] = {}
+
+    def execute(self, plan: StepPlan) -> dict[int, Token | None]:
+        """The next token of each request that caught up; None if its logits are not finite."""
+        for request in plan.retired:
+            del self._states[request]
+        for admission in plan.admitted:
+            self._states[admission.request] = SequenceState(admission)
+        states = [self._states[span.request] for span in plan.spans]
+        for span, state in zip(plan.spans, states, strict=True):
+            if span.new_blocks:
+                state.add_blocks(span.new_blocks)
+        self._buffers.fill(plan, states)
+
+        sampling = [i for i, span in enumerate(plan.spans) if span.end == states[i].length]
+        if len(sampling) == plan.tokens and not self._eager:
+            logits = self._graph(plan.tokens)()
+        else:
+            hidden = self._forward(plan.tokens, len(states))
+            if not sampling:
+                return {}
+            ends = list(itertools.accumulate(span.end - span.start for span in plan.spans))
+            logits = self._decoder.logits(hidden[[ends[i] - 1 for i in sampling]])
+
+        tokens = sample(self._platform.kernels, logits, [states[i] for i in sampling])
+        for index, token in zip(sampling, tokens, strict=True):
+            if token is not None:
+                states[index].append(token.id)
+        return {plan.spans[i].request: token for i, token in zip(sampling, tokens, strict=True)}
+
+    def _forward(self, tokens: int, sequences: int) -> Tensor:
+        hidden, rotation, batch = self._buffers.views(tokens, sequences)
+        return self._decoder.forward(hidden, rotation, self._caches, batch)
+
+    def _decode(self, sequences: int) -> Tensor:
+        return self._decoder.logits(self._forward(sequences, sequences))
+
+    def _graph(self, sequences: int) -> Step:
+        # On the CPU a capture costs a few milliseconds and padding costs arithmetic, so every
+        # batch size is a bucket of its own, captured when it first occurs.
+        if sequences not in self._graphs:
+            self._graphs[sequences] = self._platform.capture(partial(self._decode, sequences))
+        return self._graphs[sequences]

@@ -1,0 +1,3 @@
+from chiasm.cli.main import main
+
+main()

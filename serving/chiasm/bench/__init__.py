@@ -1,0 +1,1 @@
+"""Workloads and clients for measuring any OpenAI-compatible server, or Chiasm over gRPC."""

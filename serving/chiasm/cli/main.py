@@ -1,0 +1,86 @@
+import argparse
+import importlib
+import importlib.metadata
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from chiasm.cli.flags import add_setting_flags, mapping
+from chiasm_engine.errors import ChiasmError, one_line
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="chiasm", description="Serves vision-language models.")
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("chiasm"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, *, address: bool = True) -> argparse.ArgumentParser:
+        # No abbreviations: a new flag would break the scripts that used one.
+        sub = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        if address:
+            where = f"The server's gRPC port. Default: {DEFAULT_ADDRESS}."
+            sub.add_argument("--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help=where)
+        return sub
+
+    serve = command("serve", "Serve a model until Ctrl-C.", address=False)
+    serve.add_argument("--config", type=Path, metavar="FILE", help="YAML settings; flags win.")
+    serve.add_argument("--demo", action="store_true", help="Ask about a sample photo when ready.")
+    add_setting_flags(serve)
+
+    ask = command("ask", "Ask a question, and stream the answer.")
+    ask.add_argument("question")
+    ask.add_argument(
+        *("--image", "-i"),
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="A picture to show before the question. May be repeated.",
+    )
+    ask.add_argument("--system", metavar="TEXT", help="A system message.")
+    ask.add_argument("--max-tokens", type=int, default=512, metavar="N", help="Default: 512.")
+    ask.add_argument("--temperature", type=float, default=0.0, metavar="T", help="Default: 0.")
+    ask.add_argument("--seed", type=int, metavar="N")
+    ask.add_argument(
+        "--mm-processor-kwargs", type=mapping, default={}, metavar="JSON", help="Processor options."
+    )
+
+    status = command("status", "Show the replicas and their load.")
+    status.add_argument("--json", action="store_true", help="Print JSON.")
+
+    bench = command("bench", "Measure servers side by side.", address=False)
+    for name, metavar, purpose in (
+        ("--address", "HOST:PORT", f"A Chiasm gRPC port. Default, if none: {DEFAULT_ADDRESS}."),
+        ("--url", "URL", "An OpenAI-compatible base URL, such as http://127.0.0.1:8000/v1."),
+        ("--transformers-url", "URL", "The same for `transformers serve`, which lacks ignore_eos."),
+    ):
+        bench.add_argument(name, action="append", default=[], metavar=metavar, help=purpose)
+    bench.add_argument("--model", help="The model to ask URLs for. Default: the first they list.")
+    bench.add_argument(
+        "--workloads", default="single,batch,text,reask,mixed", help="Default: %(default)s."
+    )
+    bench.add_argument("--json", action="store_true", help="Print JSON.")
+    return parser
+
+
+def _with_hyphens(argument: str) -> str:
+    return re.sub(r"^--[\w-]+(?==|$)", lambda flag: flag[0].replace("_", "-"), argument)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    given = sys.argv[1:] if arguments is None else arguments
+    options = build_parser().parse_args([_with_hyphens(argument) for argument in given])
+    try:
+        importlib.import_module(f"chiasm.cli.{options.command}").run(options)
+    except ChiasmError as error:
+        sys.exit(f"chiasm {options.command}: error: {one_line(error)}")
+    except KeyboardInterrupt:
+        sys.exit(130)

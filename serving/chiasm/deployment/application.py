@@ -1,0 +1,85 @@
+"""Wires the roles into one Serve application, and runs it."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+
+from chiasm.deployment.encoder import EncoderReplica
+from chiasm.deployment.language import LanguageReplica
+from chiasm.deployment.replica import startup_cause
+from chiasm.deployment.router import RouterReplica
+from chiasm.settings import Settings
+from chiasm_engine.errors import StartupError
+
+NAME = "chiasm"
+
+_LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+
+
+def _deployment(replica: type, name: str, count: int, grace: float) -> Any:
+    return serve.deployment(
+        replica,
+        name=name,
+        num_replicas=count,
+        ray_actor_options={"num_cpus": 0},
+        # The engine and the encoder queue their own work, and can see what Serve cannot.
+        max_ongoing_requests=10_000,
+        health_check_period_s=1,
+        graceful_shutdown_timeout_s=grace + 5,
+        max_constructor_retry_count=2,
+        logging_config=_LOGGING,
+    )
+
+
+def build_application(settings: Settings, core_board: Path) -> Any:
+    fleet, grace = settings.fleet, settings.fleet.shutdown_grace
+    encoders = None
+    if fleet.encoder == "disaggregated":
+        encoders = _deployment(EncoderReplica, "encoder", fleet.encoder_replicas, grace).bind(
+            settings.model, settings.encoder, settings.decoder, core_board
+        )
+    language = _deployment(LanguageReplica, "language", fleet.lm_replicas, grace).bind(
+        settings, core_board, encoders
+    )
+    return _deployment(RouterReplica, "router", 1, grace).bind(settings, language, encoders)
+
+
+class RunningApplication:
+    def __init__(self, settings: Settings, folder: Path, on_ready: Callable[[str], None]) -> None:
+        """Returns when every replica is ready, and names each role as it gets there."""
+        self._grace = settings.fleet.shutdown_grace
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        serve.start(proxy_location="Disabled", logging_config=_LOGGING)
+        application = build_application(settings, folder / "cores")
+        target = serve.RunTarget(application, name=NAME, route_prefix=None)
+        (self._router,) = serve.run_many([target], wait_for_applications_running=False)
+
+        ready: set[str] = set()
+        while True:
+            status = serve.status().applications[NAME]
+            for role, deployment in status.deployments.items():
+                if cause := startup_cause(deployment.message):
+                    raise StartupError(cause)
+                if deployment.status == "HEALTHY" and role not in ready:
+                    ready.add(role)
+                    on_ready(role)
+            if status.status == "RUNNING":
+                return
+            if status.status in ("DEPLOY_FAILED", "UNHEALTHY"):
+                logs = folder / "session_latest" / "logs" / "serve"
+                raise StartupError(f"a replica failed to start; the logs are in {logs}")
+            time.sleep(0.2)
+
+    def drain(self) -> None:
+        async def call() -> None:
+            await asyncio.wait_for(self._router.drain.remote(), self._grace + 5)
+
+        with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
+            asyncio.run(call())

@@ -1,0 +1,45 @@
+"""The environment of an embedded Ray. Ray reads it when imported, so this module imports none."""
+
+import os
+import secrets
+import site
+from pathlib import Path
+
+from chiasm_engine.platforms.host import usable_cores
+
+# The parts of RAY_SERVE_THROUGHPUT_OPTIMIZED that suit us: one event loop a replica, and no logging
+# on the way of a token. Not its direct ingress (the router has servers of its own), nor its gRPC
+# transport (media references that cross it stay pinned in the object store).
+SERVE_ENVIRONMENT = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "0",
+}
+
+
+def embedded_environment(folder: Path) -> dict[str, str]:
+    """Keeps Ray on loopback and its files in `folder`, and stops it from calling anyone."""
+    # Even with usage stats off, Ray asks the cloud metadata address who it is unless its home
+    # folder has this file. So it gets a home of its own, and what lives in the user's is named.
+    home = folder / "home"
+    home.mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return {
+        **SERVE_ENVIRONMENT,
+        "HOME": str(home),
+        "HF_HOME": str(Path(os.environ.get("HF_HOME") or cache / "huggingface").expanduser()),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # Serve opens a port for each replica on every interface. The token guards those.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAYON_NUM_THREADS": str(usable_cores()),
+        "TRANSFORMERS_VERBOSITY": "error",
+        # Serve warns of its own use of a Ray call, which users can do nothing about.
+        "PYTHONWARNINGS": "ignore:::ray.runtime_context",
+    }

@@ -1,0 +1,73 @@
+"""Streaming calls between replicas, with our own errors and without endless waits."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, NamedTuple, ParamSpec
+
+import ray
+from ray.serve.exceptions import RayServeException
+
+from chiasm.router.service import ReplicaLostError, for_caller
+from chiasm_engine.errors import ChiasmError, InvalidRequestError, UnavailableError
+
+P = ParamSpec("P")
+
+_ERROR_KINDS = (InvalidRequestError, ReplicaLostError, UnavailableError, ChiasmError)
+
+
+class Failure(NamedTuple):
+    """Sent as a value. An exception would be logged as the replica's fault, with a traceback."""
+
+    kind: int  # in _ERROR_KINDS
+    message: str
+
+
+def streamed(
+    method: Callable[P, AsyncGenerator[Any, None]],
+) -> Callable[P, AsyncGenerator[Any, None]]:
+    """The replica's side. The first message is empty, and says that the call was taken."""
+
+    @functools.wraps(method)
+    async def respond(*arguments: P.args, **keywords: P.kwargs) -> AsyncGenerator[Any, None]:
+        yield None
+        try:
+            async with contextlib.aclosing(method(*arguments, **keywords)) as items:
+                async for item in items:
+                    yield item
+        except Exception as cause:
+            error = for_caller(cause)
+            kind = next(i for i, kind in enumerate(_ERROR_KINDS) if isinstance(error, kind))
+            yield Failure(kind, str(error))
+
+    return respond
+
+
+class StreamingMethod:
+    """The caller's side."""
+
+    def __init__(self, deployment: Any, method: str, role: str, wait_seconds: float) -> None:
+        self._handle = deployment.options(method_name=method, stream=True)
+        self._role = role
+        self._wait_seconds = wait_seconds
+
+    async def __call__(self, *arguments: Any) -> AsyncGenerator[Any, None]:
+        response = self._handle.remote(*arguments)
+        ended = False
+        try:
+            await asyncio.wait_for(anext(response), self._wait_seconds)
+            async for item in response:
+                if isinstance(item, Failure):
+                    raise _ERROR_KINDS[item.kind](item.message)
+                yield item
+            ended = True
+        except TimeoutError as error:
+            raise UnavailableError(
+                f"no {self._role} replica was ready within {self._wait_seconds:g} s"
+            ) from error
+        except (ray.exceptions.RayError, RayServeException) as error:
+            raise ReplicaLostError(f"the {self._role} replica was lost") from error
+        finally:
+            if not ended:
+                response.cancel()  # or the replica would carry on

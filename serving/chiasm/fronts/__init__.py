@@ -1,0 +1,1 @@
+"""The gRPC and OpenAI-compatible fronts: translation only, over one `ChatService`."""

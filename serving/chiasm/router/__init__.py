@@ -1,0 +1,1 @@
+"""What happens between a front and a language replica. Knows no Ray, gRPC or HTTP."""

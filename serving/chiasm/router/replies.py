@@ -1,0 +1,71 @@
+"""Answers as the router hands them to every front."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from chiasm_engine.protocol import FinishReason
+from chiasm_engine.shapes import Size
+
+Role = Literal["router", "encoder", "language"]
+
+
+class Logprob(Struct, frozen=True):
+    token_id: int
+    token: bytes
+    logprob: float
+    top: Sequence["Logprob"] = ()
+
+
+class Timings(Struct, frozen=True):
+    fetch_ms: float
+    decode_ms: float
+    encode_ms: float
+    queue_ms: float
+    prefill_ms: float
+    generation_ms: float
+
+
+class MediaReport(Struct, frozen=True):
+    original_size: Size
+    processed_size: Size
+    tokens: int
+
+    def as_json(self) -> dict[str, Any]:
+        fields = msgspec.structs.asdict(self).items()
+        return {key: value._asdict() if isinstance(value, Size) else value for key, value in fields}
+
+
+class Summary(Struct, frozen=True):
+    finish_reason: FinishReason
+    prompt_token_ids: Sequence[int]
+    completion_tokens: int
+    cached_tokens: int
+    timings: Timings
+    media: Sequence[MediaReport]
+
+
+class Piece(Struct):
+    """A whole answer, or a stretch of one. Only the last stretch has a summary."""
+
+    text: str = ""
+    token_ids: list[int] = []
+    logprobs: list[Logprob] = []
+    summary: Summary | None = None
+
+
+class ReplicaStatus(Struct, frozen=True):
+    role: Role
+    id: str
+    pid: int
+    stats: dict[str, float]
+
+
+class FleetStatus(Struct, frozen=True):
+    healthy: bool
+    replicas: list[ReplicaStatus]
+
+
+ReadStatus = Callable[[], Awaitable[FleetStatus]]

@@ -1,0 +1,1 @@
+"""Stubs generated from proto/chiasm/v1 by `make stubs`."""
