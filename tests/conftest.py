@@ -1,8 +1,70 @@
+import asyncio
+
 import pytest
 
+pytest.register_assert_rewrite("tests.support")
+
+from chiasm_engine.checkpoint import locate
+from chiasm_engine.errors import StartupError
 from chiasm_engine.kernels.native.library import best_library
+from tests.support import miniatures
+from tests.support.requirements import missing
+from tests.support.stack import Stack
 
 
 @pytest.fixture(scope="session")
 def native_library():
-    return best_library()
+    return best_library() or missing("a C compiler, at installation")
+
+
+@pytest.fixture(scope="session")
+def real_weights():
+    """Gives a hub model's folder, or skips."""
+
+    def download(name):
+        try:
+            return locate(name, None, weights=True)
+        except StartupError as error:
+            pytest.skip(f"the weights are unavailable: {error}")
+
+    return download
+
+
+@pytest.fixture(scope="session")
+def miniature(tmp_path_factory):
+    return miniatures.smolvlm(tmp_path_factory.mktemp("smolvlm"))
+
+
+@pytest.fixture(scope="session")
+def run():
+    """Runs a coroutine on the one event loop that all in-process stacks share."""
+    loop = asyncio.new_event_loop()
+    yield loop.run_until_complete
+    loop.close()
+
+
+@pytest.fixture
+def new_stack(run):
+    stacks = []
+
+    def start(model, **settings):
+        stacks.append(Stack(run, model, **settings))
+        return stacks[-1]
+
+    yield start
+    for stack in stacks:
+        stack.close()
+
+
+@pytest.fixture(scope="session")
+def stack(run, miniature):
+    """The miniature with default settings. Its caches hold whatever earlier tests left."""
+    shared = Stack(run, miniature)
+    yield shared
+    shared.close()
+
+
+@pytest.fixture(scope="session")
+def slow_miniature(tmp_path_factory):
+    """16 tokens a tile, but 4,096 patches: slow enough to watch the encoder from outside."""
+    return miniatures.smolvlm(tmp_path_factory.mktemp("slow"), tile=256, patch=4, merge=16)

@@ -44,7 +44,7 @@ class Intake:
     """Does its work on threads and in decoder processes, so the event loop stays free."""
 
     def __init__(self, model: Model, decoders: DecoderPool, settings: IntakeSettings) -> None:
-        self.tokenizer = tokenizer = Tokenizer(model.checkpoint, model.family.grounding_tokens)
+        self.tokenizer = tokenizer = Tokenizer(model.checkpoint, model.family)
         self._model = model
         self._fingerprint = model.fingerprint
         self._template = ChatTemplate(model.checkpoint, tokenizer)

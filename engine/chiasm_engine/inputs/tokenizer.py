@@ -7,6 +7,7 @@ import tokenizers
 
 from chiasm_engine.checkpoint import Checkpoint
 from chiasm_engine.errors import InvalidRequestError, StartupError
+from chiasm_engine.models.family import Family
 
 _FIRST_SURROGATE = 0xD800
 
@@ -31,17 +32,20 @@ def require_unicode(text: str, where: str) -> None:
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint, grounding_tokens: Collection[str] = ()) -> None:
+    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
         try:
             self._inner = tokenizers.Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
         except Exception as error:  # the library raises nothing narrower
             raise StartupError(f"cannot read the checkpoint's tokenizer.json: {error}") from error
         if not isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel):
             raise StartupError("only byte-level tokenizers are supported")
+        if family.pre_tokenizer is not None:
+            self._inner.pre_tokenizer = family.pre_tokenizer
         self._inner.no_truncation()
         self._inner.no_padding()
         self._inner.encode_special_tokens = True  # `encode` finds the special tokens itself
 
+        grounding_tokens = family.grounding_tokens
         added = self._inner.get_added_tokens_decoder()
         self._added_text: dict[int, str] = {i: token.content for i, token in added.items()}
         self._special_ids = {token.content: i for i, token in added.items() if token.special}

@@ -37,7 +37,7 @@ def gumbel_noise(keys: Tensor, vocabulary: int) -> Tensor:
 
 
 def _split_heads(qkv: Tensor, heads: Heads) -> Sequence[Tensor]:
-    return qkv.unflatten(1, (-1, heads.dim)).split_with_sizes([heads.query, heads.kv, heads.kv], 1)
+    return qkv.view(len(qkv), -1, heads.dim).split_with_sizes([heads.query, heads.kv, heads.kv], 1)
 
 
 def _rotate(x: Tensor, rotation: Rotation) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from PIL.Image import Image
+from tokenizers.pre_tokenizers import PreTokenizer
 
 from chiasm_engine.checkpoint import Checkpoint
 from chiasm_engine.protocol import Pixels
@@ -48,6 +49,8 @@ class Family(ABC):
     head_name: ClassVar[str] = "lm_head"
 
     decoder_shape: DecoderShape
+    # Set where transformers splits text otherwise than the checkpoint's tokenizer.json says.
+    pre_tokenizer: PreTokenizer | None = None
 
     @abstractmethod
     def __init__(self, checkpoint: Checkpoint) -> None: ...

@@ -68,3 +68,10 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(name, nargs="?", metavar="MODEL", **options)
         else:
             parser.add_argument(flag(name), **options)
+
+
+def reference_table() -> str:
+    """The table that ends docs/settings.md; `make docs` rewrites it."""
+    names = {name: "MODEL" if name == "model" else flag(name) for name in FIELDS}
+    rows = (f"| `{shown}` | {help_text(name)} |\n" for name, shown in names.items())
+    return "| Setting | Meaning |\n|---|---|\n" + "".join(rows)

@@ -1,6 +1,5 @@
 """Wires the roles into one Serve application, and runs it."""
 
-import asyncio
 import contextlib
 import logging
 import time
@@ -78,8 +77,6 @@ class RunningApplication:
             time.sleep(0.2)
 
     def drain(self) -> None:
-        async def call() -> None:
-            await asyncio.wait_for(self._router.drain.remote(), self._grace + 5)
-
+        self._router._init(_run_router_in_separate_loop=True)  # this process has no event loop
         with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
-            asyncio.run(call())
+            self._router.drain.remote().result(timeout_s=self._grace + 5)

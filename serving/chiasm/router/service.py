@@ -97,7 +97,7 @@ class ChatService:
         for wait in self._waits:
             if not wait.expired():
                 wait.reschedule(deadline)
-        while self.active and loop.time() < deadline + 1:  # noqa: ASYNC110
+        while self.active and loop.time() < deadline + 1:
             await asyncio.sleep(0.05)
 
     async def _unless_drained(self, step: Awaitable[T]) -> T:

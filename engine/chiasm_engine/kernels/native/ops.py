@@ -26,6 +26,7 @@ from chiasm_engine.kernels.native.library import (
     SampleArgs,
     ThreadPool,
 )
+from chiasm_engine.kernels.native.slabs import HugePageSlabs
 from chiasm_engine.shapes import BLOCK_TOKENS, blocks_for
 
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -44,13 +45,15 @@ class NativeKernels(Kernels):
     def __init__(self, library: ctypes.CDLL, threads: int, core_board: Path | None = None) -> None:
         self._lanes = int(library.chiasm_lanes())
         self._pool = ThreadPool(library, threads, core_board)
+        self._slabs = HugePageSlabs()
         self._arena = ActivationArena()
         self._recording: list[KernelArgs] | None = None
         self.name = f"native, {self._lanes * 32}-bit vectors"
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Records `step` without running it. It may call kernels and take views, nothing else."""
-        self._recording = calls = []
+        calls: list[KernelArgs] = []
+        self._recording = calls
         try:
             return RecordedGraph(self._pool, calls, step(), self._arena)
         finally:
@@ -63,17 +66,16 @@ class NativeKernels(Kernels):
         if bias is not None:
             bias = self._as_panels(bias.float()[:, None], gated).contiguous()
         outputs = len(weight) // 2 if gated else len(weight)
-        packed = panels.permute(order).clone(memory_format=torch.contiguous_format)
-        return Matrix(packed, bias, outputs, activation)
+        return Matrix(self._slabs.copy_of(panels.permute(order)), bias, outputs, activation)
 
     def _as_panels(self, rows: Tensor, gated: bool) -> Tensor:
-        parts = rows.unflatten(0, (2 if gated else 1, -1))
+        parts = torch.unflatten(rows, 0, (2 if gated else 1, -1))
         # The kernel takes panels two at a time.
         if padding := -parts.shape[1] % (4 * self._lanes // len(parts)):
             parts = F.pad(parts, (0, 0, 0, padding))
         if gated:
-            return parts.unflatten(1, (-1, self._lanes)).transpose(0, 1)
-        return parts[0].unflatten(0, (-1, 2, self._lanes))
+            return torch.unflatten(parts, 1, (-1, self._lanes)).transpose(0, 1)
+        return torch.unflatten(parts[0], 0, (-1, 2, self._lanes))
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         rows, depth = x.shape
@@ -102,10 +104,9 @@ class NativeKernels(Kernels):
         return out
 
     def new_kv_cache(self, blocks: int, heads: Heads) -> KVCache:
-        padded_dim = -(-heads.dim // 16) * 16
         return KVCache(
             torch.empty(blocks, heads.kv, heads.dim, BLOCK_TOKENS),
-            torch.empty(blocks, heads.kv, BLOCK_TOKENS, padded_dim),
+            torch.empty(blocks, heads.kv, -(-heads.dim // 16), BLOCK_TOKENS, 16),
         )
 
     def paged_attention(

@@ -1,6 +1,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from tokenizers.pre_tokenizers import ByteLevel
+
 from chiasm_engine.checkpoint import Checkpoint, merged, parse_config
 from chiasm_engine.errors import InvalidRequestError
 from chiasm_engine.models.family import Family, Layout, Tower
@@ -25,6 +27,11 @@ class SmolVLM(Family):
         self._config = config = parse_config(values, Config)
         self._processor = parse_config(checkpoint.processor_config, ProcessorConfig, "processor")
         self.decoder_shape = config.text_config.decoder_shape(tied_head=config.tie_word_embeddings)
+        label = checkpoint.read_json("tokenizer_config.json").get("tokenizer_class", "")
+        if values["model_type"] == "idefics3" and label.startswith("GPT2Tokenizer"):
+            # transformers 5 rebuilds this tokenizer as GPT-2's, without the file's rule for
+            # digits. The two differ only where several spaces or line breaks precede a digit.
+            self.pre_tokenizer = ByteLevel(add_prefix_space=False)
 
     def _options(self, options: Mapping[str, Any]) -> Options:
         defaults = {name: getattr(self._processor, name) for name in Options.__struct_fields__}

@@ -47,20 +47,22 @@ static void store_task(const void *argument, int64_t index) {
             int64_t offset = a->slots[token] % BLOCK_TOKENS;
             float *key_column = a->keys + page * dim * BLOCK_TOKENS + offset;
             for (int64_t i = 0; i < dim; i++) key_column[i * BLOCK_TOKENS] = key[i];
-            float *value = a->values + (page * BLOCK_TOKENS + offset) * padded;
-            memcpy(value, key + a->kv_heads * dim, dim * sizeof(float));
-            memset(value + dim, 0, (padded - dim) * sizeof(float));
+            const float *value = key + a->kv_heads * dim;
+            float *strips = a->values + page * padded * BLOCK_TOKENS + offset * STRIP;
+            for (int64_t i = 0; i < padded; i += LANES)
+                store(strips + i / STRIP * STRIP * BLOCK_TOKENS + i % STRIP,
+                      i < dim ? load_some(value + i, dim - i) : splat(0));
         }
     }
 }
 
-/* sums[r] += x[r, :depth] @ strip[:depth, :16] */
+/* sums[r] += x[r, :depth] @ strip[:depth, :16]. Blocks are scattered, so it prefetches `next`. */
 INLINE void multiply_strip(int rows, vec sums[][STRIP_VECTORS], const float *x, int64_t x_stride,
-                           const float *strip, int64_t strip_stride, int64_t depth) {
+                           const float *strip, const float *next, int64_t depth) {
     _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++) {
         vec line[STRIP_VECTORS];
-        UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
-            line[v] = load(strip + k * strip_stride + v * LANES);
+        __builtin_prefetch(next + k * STRIP);
+        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) line[v] = load(strip + k * STRIP + v * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
             vec input = splat(x[r * x_stride + k]);
             UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
@@ -103,15 +105,19 @@ INLINE void attend_span(const attention_args *a, int rows, const float *queries,
     const int64_t length = min64(SPAN, states[rows - 1].visible - start);
     _Alignas(64) float scores[TILE_ROWS][SPAN];
     vec sums[TILE_ROWS][STRIP_VECTORS], decays[TILE_ROWS];
-    table += start / BLOCK_TOKENS;
+    /* Each block's offset in tokens, and then the first one's again. */
+    int64_t pages[SPAN / BLOCK_TOKENS + 1], blocks = ceil_div(length, BLOCK_TOKENS);
+    for (int64_t i = 0; i < blocks; i++)
+        pages[i] = (table[start / BLOCK_TOKENS + i] * a->kv_heads + head) * BLOCK_TOKENS;
+    pages[blocks] = pages[0];
 
 #define FOR_EACH_SUM \
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
 
     for (int64_t at = 0; at < length; at += BLOCK_TOKENS) {
-        int64_t page = table[at / BLOCK_TOKENS] * a->kv_heads + head;
+        const int64_t *page = pages + at / BLOCK_TOKENS;
         FOR_EACH_SUM sums[r][v] = splat(0);
-        multiply_strip(rows, sums, queries, padded, a->keys + page * dim * BLOCK_TOKENS, STRIP, dim);
+        multiply_strip(rows, sums, queries, padded, a->keys + page[0] * dim, a->keys + page[1] * dim, dim);
         FOR_EACH_SUM store(&scores[r][at + v * LANES], sums[r][v]);
     }
     for (int r = 0; r < rows; r++)
@@ -119,12 +125,13 @@ INLINE void attend_span(const attention_args *a, int rows, const float *queries,
     for (int64_t column = 0; column < padded; column += STRIP) {
         FOR_EACH_SUM sums[r][v] = load(mixed + r * padded + column + v * LANES) * decays[r];
         for (int64_t at = 0; at < length; at += BLOCK_TOKENS) {
-            int64_t page = table[at / BLOCK_TOKENS] * a->kv_heads + head;
-            const float *values = a->values + page * BLOCK_TOKENS * padded + column;
+            const int64_t *page = pages + at / BLOCK_TOKENS;
+            const float *strip = a->values + page[0] * padded + column * BLOCK_TOKENS;
+            const float *next = a->values + page[1] * padded + column * BLOCK_TOKENS;
             if (length - at >= BLOCK_TOKENS) /* a constant depth unrolls */
-                multiply_strip(rows, sums, &scores[0][at], SPAN, values, padded, BLOCK_TOKENS);
+                multiply_strip(rows, sums, &scores[0][at], SPAN, strip, next, BLOCK_TOKENS);
             else
-                multiply_strip(rows, sums, &scores[0][at], SPAN, values, padded, length - at);
+                multiply_strip(rows, sums, &scores[0][at], SPAN, strip, next, length - at);
         }
         FOR_EACH_SUM store(mixed + r * padded + column + v * LANES, sums[r][v]);
     }

@@ -38,7 +38,7 @@ typedef struct {
     float *qkv;             /* [tokens, (heads + 2 * kv_heads) * head_dim] */
     const float *cos, *sin; /* [tokens, head_dim / 2], or NULL for no rotation */
     float *keys;            /* [blocks, kv_heads, head_dim, BLOCK_TOKENS] */
-    float *values;          /* [blocks, kv_heads, BLOCK_TOKENS, head_dim rounded up to 16] */
+    float *values;          /* [blocks, kv_heads, ceil(head_dim / 16), BLOCK_TOKENS, 16] */
     const int32_t *slots;           /* [tokens]: block * BLOCK_TOKENS + offset */
     const int32_t *query_starts;    /* [sequences + 1] */
     const int32_t *context_lengths; /* [sequences], this step's tokens included */

@@ -1,0 +1,30 @@
+"""Memory for packed weights.
+
+A decode step reads every weight once. With 4 KiB pages, it would miss the TLB at each of them.
+"""
+
+import contextlib
+import mmap
+
+import torch
+from torch import Tensor
+
+_SLAB_BYTES = 64 << 20
+_CACHE_LINE = 64
+
+
+class HugePageSlabs:
+    """A slab is unmapped when its last tensor dies, and its unused end is never resident."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        size = -(-tensor.nbytes // _CACHE_LINE) * _CACHE_LINE
+        if size > len(self._rest):
+            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):  # a system without huge pages
+                slab.madvise(mmap.MADV_HUGEPAGE)
+            self._rest = torch.frombuffer(slab, dtype=torch.uint8)
+        place, self._rest = self._rest[: tensor.nbytes], self._rest[size:]
+        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -1,0 +1,47 @@
+"""The whole path of a request in one process, without Ray: intake, encoder and engine."""
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+
+from chiasm.router.service import ChatService
+from chiasm.settings import Settings
+from chiasm_engine.encoder.encoder import Encoder
+from chiasm_engine.engine import Engine
+from chiasm_engine.executor.local import LocalExecutor
+from chiasm_engine.inputs.decoding.pool import DecoderPool
+from chiasm_engine.inputs.intake import Intake
+from chiasm_engine.model import Model
+from chiasm_engine.platforms.cpu import CpuPlatform
+from chiasm_engine.protocol import EncodedChunk, GenerationRequest, Output
+from chiasm_engine.scheduler.limits import limits_for
+
+
+class InProcessStack:
+    def __init__(
+        self, settings: Settings, new_platform: Callable[[], CpuPlatform] = CpuPlatform
+    ) -> None:
+        self.model = model = Model(settings.model)
+        limits = limits_for(settings.language, model.family.decoder_shape, model.max_len)
+        self.decoders = DecoderPool(settings.decoder)
+        self.intake = Intake(model, self.decoders, settings.intake)
+        self.encoder = Encoder(model, new_platform(), self.decoders, settings.encoder)
+        eager = settings.language.enforce_eager
+        self.engine = Engine(
+            model, LocalExecutor(model, new_platform(), limits, eager=eager), limits
+        )
+        self.service = ChatService(self.intake, self._generate, settings.model.model, model.max_len)
+
+    def close(self) -> None:
+        self.engine.close()
+        self.encoder.close()
+        self.decoders.close()
+
+    def _generate(
+        self, request: GenerationRequest, media: Sequence[bytes]
+    ) -> AsyncGenerator[Output, None]:
+        def pull(item: int, chunks: range) -> AsyncGenerator[EncodedChunk, None]:
+            async def read() -> bytes:
+                return media[item]
+
+            return self.encoder.encode(request.media[item], read, chunks)
+
+        return self.engine.generate(request, pull)

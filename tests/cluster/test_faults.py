@@ -1,0 +1,121 @@
+"""Real processes, really killed."""
+
+import os
+import shutil
+import signal
+
+import grpc
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.media import png
+from tests.support.server import Server, alive, command, free_ports, request, wait_for
+from tests.support.stack import fresh_salt
+
+pytestmark = pytest.mark.cluster
+
+MANY_TILES = {"size": {"longest_edge": 2048}}
+
+
+@pytest.fixture(scope="module")
+def server(slow_miniature):
+    with Server(slow_miniature) as running:
+        yield running
+
+
+def wait_until_healthy(server):
+    wait_for(lambda: server.http.get("/health").status_code == 200)
+    server.wait_until_idle()
+
+
+def test_a_stream_outlives_its_language_replica_unchanged(server):
+    question = request(png(1), "Go on", temperature=1.0, seed=4, max_tokens=6000)
+    undisturbed = server.grpc.Chat(question)
+    victim, stream = server.replicas("language")[0].pid, server.grpc.ChatStream(question)
+    pieces = [next(stream)]
+    os.kill(victim, signal.SIGKILL)
+    assert server.http.get("/health").status_code == 503
+    pieces += stream
+    assert "".join(piece.text for piece in pieces) == undisturbed.text
+    assert [token for piece in pieces for token in piece.token_ids] == undisturbed.token_ids
+    wait_until_healthy(server)
+    assert server.stats()["streams_resumed"] >= 1
+
+
+def test_tiles_lost_with_an_encoder_are_asked_for_again(server):
+    undisturbed = server.grpc.Chat(request(png(2), options=MANY_TILES, salt=fresh_salt()))
+    victim, before = server.replicas("encoder")[0].pid, server.stats()["chunks_encoded"]
+    call = server.grpc.Chat.future(request(png(2), options=MANY_TILES, salt=fresh_salt()))
+    wait_for(lambda: server.stats()["chunks_encoded"] > before + 5)
+    os.kill(victim, signal.SIGKILL)
+    assert call.result().token_ids == undisturbed.token_ids
+    wait_until_healthy(server)
+    assert 0 < server.stats()["chunks_encoded"] < 49
+
+
+def test_a_killed_router_is_replaced_and_its_work_stops(server):
+    stream = server.grpc.ChatStream(request("Go on", max_tokens=32000))
+    next(stream)
+    os.kill(server.replicas("router")[0].pid, signal.SIGKILL)
+    with pytest.raises(grpc.RpcError):
+        list(stream)
+    reply = server.grpc.Chat(request(png(3)), wait_for_ready=True, timeout=120)
+    assert reply.usage.completion_tokens == 12
+
+
+def test_sigterm_lets_short_streams_finish_and_ends_long_ones_with_an_error(miniature):
+    with Server(miniature, "--shutdown-grace", 4, "--lm-replicas", 2) as server:
+        assert len(server.replicas("language")) == 2
+        processes = server.processes()
+        short, long = (server.grpc.ChatStream(request("Hi", max_tokens=n)) for n in (500, 32000))
+        next(long)
+        first = next(short)
+        server.process.terminate()
+        assert [first, *short][-1].usage.completion_tokens == 500
+        with pytest.raises(grpc.RpcError) as caught:
+            list(long)
+        assert caught.value.code() is grpc.StatusCode.UNAVAILABLE
+        assert caught.value.details() == "the server is shutting down"
+        assert server.process.wait(60) == 0
+        wait_for(lambda: not alive(processes), 10)
+
+
+def test_nothing_outlives_a_killed_server(miniature, tmp_path):
+    (config := tmp_path / "chiasm.yaml").write_text(f"model: {miniature}\nserved-model-name: mini")
+    with Server("--config", config) as server:
+        assert server.openai.models.list().data[0].id == "mini"
+        server.grpc.Chat(request(png(1)))
+        processes = server.processes()
+        raylet = next(process for process in processes if process.name() == "raylet")
+        folder = os.path.dirname(raylet.environ()["HOME"])  # noqa: PTH120
+        server.process.kill()
+        wait_for(lambda: not alive(processes), 30)
+        shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("phase", ["Starting Ray", "loading weights"])
+def test_ctrl_c_during_start_up_leaves_nothing(miniature, phase):
+    server = Server(miniature)
+    try:
+        server.wait_for_output(phase)
+        processes = wait_for(lambda: len(found := server.processes()) > 2 and found)
+        server.interrupt()
+        assert server.process.wait(60) == 130
+        wait_for(lambda: not alive(processes), 10)
+        assert "Traceback" not in server.output
+    finally:
+        server.__exit__()
+
+
+def test_a_replicas_reason_for_not_starting_reaches_the_user(miniature, tmp_path):
+    folder = shutil.copytree(miniature, tmp_path / "broken")
+    tensors = load_file(miniature / "model.safetensors")
+    save_file({**tensors, "model.text_model.extra": torch.ones(1)}, folder / "model.safetensors")
+    grpc_port, http_port = free_ports(2)
+    result = command("serve", folder, "--grpc-port", grpc_port, "--http-port", http_port)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr + result.stdout
+    assert result.stderr.splitlines()[-1] == (
+        "chiasm serve: error: the checkpoint has an unexpected tensor model.text_model.extra"
+    )

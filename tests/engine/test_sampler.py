@@ -1,0 +1,74 @@
+import pytest
+import torch
+import transformers
+
+from chiasm_engine.platforms.cpu import CpuPlatform
+from chiasm_engine.sampling import Sampling
+from chiasm_engine.scheduler.plan import Admission
+from chiasm_engine.worker.sampler import lowest_kept_logit, penalise, sample
+from chiasm_engine.worker.sequence import SequenceState
+
+
+def state(tokens=(0,), prompt_tokens=1, **sampling):
+    return SequenceState(Admission(0, list(tokens), prompt_tokens, Sampling(99, **sampling)))
+
+
+@pytest.mark.parametrize("spread", [0.1, 3])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_k": 7},
+        {"top_k": 10**6},
+        {"top_p": 0.9},
+        {"top_p": 0.0},
+        {"min_p": 0.2},
+        {"top_k": 300, "top_p": 0.8, "min_p": 0.05},
+    ],
+    ids=str,
+)
+def test_filters_keep_what_transformers_keeps(options, spread):
+    logits = torch.randn(5000, generator=torch.Generator().manual_seed(1)) * spread
+    warpers = {
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+    }
+    scores = logits[None] / 0.7
+    for name, value in options.items():
+        scores = warpers[name](value)(None, scores)
+    floor = lowest_kept_logit(logits, Sampling(1, temperature=0.7, **options))
+    assert torch.equal(logits >= floor, scores[0].isfinite())
+
+
+def test_presence_and_frequency_count_the_answer_and_repetition_the_prompt_too():
+    tokens, logits = [0, 1, 2, 2, 2, 3], torch.tensor([4.0, -4, 4, 4, 4])
+    penalise(logits, state(tokens, 2, presence_penalty=0.5, frequency_penalty=0.25))
+    assert logits.tolist() == [4, -4, 2.75, 3.25, 4]
+    penalise(logits, state(tokens, 2, repetition_penalty=2.0))
+    assert logits.tolist() == [2, -8, 1.375, 1.625, 4]
+
+
+@pytest.mark.parametrize("varied", ["seed", "position"])
+def test_draws_follow_the_distribution(varied):
+    logits, draws = torch.tensor([2.0, 1, 0, -1, -2, 0.5]), 6000
+    states = [
+        state(seed=n if varied == "seed" else 7, temperature=1.5, top_k=5) for n in range(draws)
+    ]
+    for n, one in enumerate(states):
+        one.length += n * (varied == "position")
+    tokens = sample(CpuPlatform().kernels, logits.repeat(draws, 1), states)
+    counts = torch.bincount(torch.tensor([token.id for token in tokens]), minlength=6)
+    kept = logits > -2
+    expected = (logits[kept] / 1.5).softmax(0) * draws
+    assert counts[~kept].tolist() == [0]
+    assert ((counts[kept] - expected) ** 2 / expected).sum() < 18.5  # chi-squared, 4 d.f., 0.1%
+
+
+def test_logprobs_are_the_models_own_and_broken_rows_fail_alone():
+    logits = torch.tensor([[3.0, 2, 0], [torch.nan, 0, 0]])
+    expected = logits[0].log_softmax(0).tolist()
+    penalised = state(temperature=0, repetition_penalty=10.0, top_logprobs=2)
+    token, broken = sample(CpuPlatform().kernels, logits, [penalised, state(top_p=0.5, min_p=0.1)])
+    assert (token.id, token.logprob) == (1, expected[1])
+    assert token.top == ((0, expected[0]), (1, expected[1]))
+    assert broken is None

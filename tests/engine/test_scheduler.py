@@ -1,0 +1,260 @@
+"""The scheduler against a simulated worker that remembers what each KV slot holds."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from chiasm_engine.protocol import Chunk, GenerationRequest, MediaItem
+from chiasm_engine.sampling import Sampling
+from chiasm_engine.scheduler.blocks import BlockPool
+from chiasm_engine.scheduler.limits import Limits
+from chiasm_engine.scheduler.scheduler import Scheduler
+from chiasm_engine.shapes import blocks_for
+
+PLACEHOLDER = 0
+LARGEST_CHUNK = 9
+
+
+def request(*parts, max_tokens=4, salt=""):
+    """A list is text. A tuple is a picture: its number, then the size of each chunk."""
+    ids, media = [], []
+    for part in parts:
+        if isinstance(part, list):
+            ids += part
+            continue
+        bounds = list(itertools.accumulate(part[1:], initial=len(ids)))
+        chunks = tuple(itertools.starmap(Chunk, itertools.pairwise(bounds)))
+        media.append(MediaItem(repr(part).encode(), "picture", b"", chunks))
+        ids += [PLACEHOLDER] * sum(part[1:])
+    return GenerationRequest("", ids, tuple(media), Sampling(max_tokens=max_tokens), salt)
+
+
+def embeddings(item, index):
+    chunk = item.chunks[index]
+    return np.array([[hash((item.key, index, row))] for row in range(chunk.end - chunk.start)])
+
+
+def next_token(state):
+    return state % 3 + 1
+
+
+def undisturbed_answer(spec):
+    inputs = list(spec.prompt_ids)
+    for item in spec.media:
+        for index, chunk in enumerate(item.chunks):
+            inputs[chunk.start : chunk.end] = embeddings(item, index)[:, 0].tolist()
+    state, answer = 0, []
+    for value in inputs:
+        state = hash((state, value))
+    while len(answer) < spec.sampling.max_tokens:
+        answer.append(next_token(state))
+        state = hash((state, answer[-1]))
+    return answer
+
+
+class Simulation:
+    """A slot holds a hash of the whole context, so reading a wrong block is caught at once."""
+
+    def __init__(self, **limits):
+        defaults = {"step_tokens": 8, "sequences": 4, "blocks": 32, "window_tokens": 100}
+        self.limits = Limits(**{"max_len": 0, "block_tokens": 4, **defaults, **limits})
+        self.scheduler = Scheduler(self.limits)
+        self.specs, self.answers, self.in_flight, self.fetched = [], {}, [], []
+        self._slots, self._tokens, self._tables = {}, {}, {}
+
+    def add(self, spec):
+        self.specs.append(spec)
+        self.scheduler.add(len(self.specs) - 1, spec)
+        return len(self.specs) - 1
+
+    def deliver(self, position=0):
+        number, item, chunk = self.in_flight.pop(position)
+        self.scheduler.deliver(
+            number, item, chunk, embeddings(self.specs[number].media[item], chunk)
+        )
+
+    def step(self):
+        plan = self.scheduler.plan_step()
+        for fetch in self.scheduler.plan_fetches():
+            self.fetched.append(fetch)
+            self.in_flight += [(fetch.request, fetch.item, chunk) for chunk in fetch.chunks]
+        if plan is not None:
+            self.scheduler.finish_step(plan, sampled := self._execute(plan))
+            for number in sampled:
+                if (done := self.scheduler.requests[number]).finish_reason:
+                    self.answers[number] = done.token_ids[len(done.spec.prompt_ids) :]
+                    self.scheduler.remove(number)
+        return plan
+
+    def finish(self):
+        for _ in range(20_000):
+            if not self.scheduler.requests:
+                return
+            if self.step() is None:
+                assert self.in_flight, "deadlock: nothing can run, and nothing is on its way"
+                self.deliver()
+        raise AssertionError("livelock")
+
+    def _execute(self, plan):
+        assert (
+            0 < plan.tokens == sum(s.end - s.start for s in plan.spans) <= self.limits.step_tokens
+        )
+        assert len(self.scheduler.running) <= self.limits.sequences
+        for number in plan.retired:
+            del self._tokens[number], self._tables[number]
+        for admission in plan.admitted:
+            self._tokens[admission.request] = list(admission.token_ids)
+            self._tables[admission.request] = []
+        inputs = [t for s in plan.spans for t in self._tokens[s.request][s.start : s.end]]
+        for overlay in plan.overlays:
+            inputs[overlay.row : overlay.row + len(overlay.embeddings)] = overlay.embeddings[
+                :, 0
+            ].tolist()
+        assert PLACEHOLDER not in inputs
+
+        sampled, values, size = {}, iter(inputs), self.limits.block_tokens
+        for span in plan.spans:
+            table, tokens = self._tables[span.request], self._tokens[span.request]
+            table += span.new_blocks
+            state = 0
+            for position in range(span.end):
+                slot = (table[position // size], position % size)
+                if position >= span.start:
+                    self._slots[slot] = (state, hash((state, next(values))))
+                before, state_after = self._slots[slot]
+                assert before == state, "this slot belongs to another context"
+                state = state_after
+            if span.end == len(tokens):
+                tokens.append(next_token(state))
+                sampled[span.request] = tokens[-1]
+        return sampled
+
+
+def random_request(rng):
+    # Few distinct parts, so that prefixes are often shared and pictures often alike in size.
+    texts = [[1, 2, 3] * rng.randint(1, 4), [rng.randint(1, 3)]]
+    pictures = [(rng.randint(1, 2), *sizes) for sizes in [(4,), (LARGEST_CHUNK, 2, 5), (3,) * 6]]
+    parts = rng.choices(texts + pictures, k=rng.randint(1, 4))
+    return request(*parts, [1], max_tokens=rng.randint(1, 25))
+
+
+@pytest.mark.parametrize("seed", range(400))
+def test_everything_admitted_finishes_rightly_and_nothing_leaks(seed):
+    rng = random.Random(seed)
+    specs = [random_request(rng) for _ in range(rng.randint(1, 14))]
+    block_tokens, step_tokens = rng.choice([1, 4, 16]), rng.choice([1, 3, 8, 64])
+    longest = max(len(spec.prompt_ids) + spec.sampling.max_tokens for spec in specs)
+    simulation = Simulation(
+        block_tokens=block_tokens,
+        step_tokens=step_tokens,
+        sequences=min(step_tokens, rng.choice([1, 2, 8])),
+        blocks=blocks_for(longest, block_tokens) + rng.choice([0, 1, 5, 100]),
+        window_tokens=rng.choice([0, 10, 40, 1000]),
+        prefix_caching=rng.random() < 0.8,
+    )
+    scheduler, cancelled = simulation.scheduler, set()
+    while specs or rng.random() < 0.98:
+        action = rng.random()
+        if action < 0.2 and specs:
+            simulation.add(specs.pop())
+        elif action < 0.5 and simulation.in_flight:
+            simulation.deliver(rng.randrange(len(simulation.in_flight)))
+        elif action < 0.52 and scheduler.requests:
+            cancelled.add(number := rng.choice(list(scheduler.requests)))
+            scheduler.remove(number)
+        else:
+            simulation.step()
+        claimed = sum(r.window.claimed_tokens for r in scheduler.requests.values())
+        assert claimed <= simulation.limits.window_tokens + LARGEST_CHUNK
+        held = {block for r in scheduler.running for block in r.blocks}
+        assert len(held) + scheduler.pool.free == scheduler.pool.size
+    simulation.finish()
+
+    wanted = {n: spec for n, spec in enumerate(simulation.specs) if n not in cancelled}
+    assert simulation.answers == {n: undisturbed_answer(spec) for n, spec in wanted.items()}
+    assert (scheduler.running, scheduler.waiting) == ([], [])
+    assert scheduler.pool.free == scheduler.pool.size
+
+
+def test_prefill_stops_before_the_first_missing_chunk():
+    simulation = Simulation(step_tokens=64)
+    simulation.add(request([1, 2], (1, 5, 5), [3]))
+    assert simulation.step().spans[0].end == 2
+    assert simulation.step() is None
+    simulation.deliver()
+    assert simulation.step().spans[0].end == 7
+
+
+def test_a_request_that_waits_for_its_picture_holds_up_nobody():
+    simulation = Simulation(sequences=1)
+    simulation.add(request((1, 5), [3]))
+    text = simulation.add(request([1, 2, 3]))
+    while simulation.step():
+        pass
+    assert list(simulation.answers) == [text]
+
+
+def test_a_long_prompt_leaves_every_stream_its_token():
+    simulation = Simulation(blocks=100)
+    long = simulation.add(request([1], (1, 60), [2]))
+    streams = {simulation.add(request([2, n], max_tokens=50)) for n in (1, 2, 3)}
+    simulation.step()
+    simulation.deliver()
+    for _ in range(5):
+        assert {span.request for span in simulation.step().spans} == {long, *streams}
+
+
+def test_waiters_are_preempted_before_younger_streams():
+    simulation = Simulation(blocks=6, step_tokens=64)
+    waiter = simulation.add(request([1], (1, 10), [2]))
+    streams = [simulation.add(request([2, n], max_tokens=6)) for n in (1, 2)]
+    retired = [number for _ in range(5) for number in simulation.step().retired]
+    assert retired == [waiter]
+    assert [r.number for r in simulation.scheduler.running] == streams
+
+
+def test_only_the_chunks_past_the_cached_prefix_are_fetched():
+    simulation = Simulation()
+    for second_picture in (2, 3):
+        simulation.add(request((1, 4, 4), (second_picture, 4, 4), [1]))
+        simulation.finish()
+    assert [(f.item, f.chunks) for f in simulation.fetched if f.request == 1] == [(1, range(2))]
+
+
+def test_a_salt_separates_prefixes():
+    simulation = Simulation(step_tokens=64)
+    starts = []
+    for salt in ("a", "b", "a"):
+        simulation.add(request([1, 2, 3] * 3, salt=salt))
+        starts.append(simulation.step().spans[0].start)
+        simulation.finish()
+    assert starts == [0, 0, 8]
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 2), st.integers(1, 5)), max_size=60))
+def test_the_pool_never_hands_out_a_block_that_is_held(actions):
+    pool, holders, content = BlockPool(8), [], {}
+    for take, family, length in actions:
+        if not take and holders:
+            pool.release(holders.pop(length % len(holders)))
+            continue
+        hashes = [bytes([family, i]) for i in range(length)]
+        prefix, held = pool.match(hashes), {b for blocks in holders for b in blocks}
+        assert [content[block] for block in prefix] == hashes[: len(prefix)]
+        blocks = pool.take(length, prefix)
+        assert (blocks is None) == (len(held | set(prefix)) + length - len(prefix) > 8)
+        if blocks:
+            assert len(set(blocks)) == length
+            assert not held & set(blocks[len(prefix) :])
+            for block, block_hash in zip(blocks, hashes, strict=True):
+                content[block] = block_hash
+                pool.publish(block, block_hash)
+            holders.append(blocks)
+    for blocks in holders:
+        pool.release(blocks)
+    assert pool.free == 8

@@ -1,0 +1,154 @@
+"""SmolVLM against transformers, on a miniature and on real weights."""
+
+import io
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from chiasm.samples import PHOTO
+from chiasm_engine.inputs.tokenizer import Tokenizer
+from chiasm_engine.kernels.reference import ReferenceKernels
+from chiasm_engine.model import Model
+from chiasm_engine.settings import ModelSettings
+from chiasm_engine.shapes import Size
+from tests.support.media import encoded, picture, png
+from tests.support.oracle import Oracle
+from tests.support.requirements import SMOLVLM, SMOLVLM2
+from tests.support.stack import chat, turn
+
+ONE_TILE = {"do_image_splitting": False}
+
+
+def cases(first, second, wide, many_tiles):
+    fields = {"top_logprobs": 20}
+    return {
+        "text": chat(
+            turn("system", "Be brief."), turn("user", "Name  3 rivers,\n\nin 2024. 你好"), **fields
+        ),
+        "one tile": chat(first, "What is in this picture?", options=ONE_TILE, **fields),
+        "many tiles": chat(wide, "Describe this.", options=many_tiles, **fields),
+        "several pictures": chat("Compare", first, "with", second, options=ONE_TILE, **fields),
+        "several turns": chat(
+            turn("user", first, "What is in this picture?"),
+            turn("assistant", "A rocket."),
+            turn("user", "Where is it?"),
+            options=ONE_TILE,
+            **fields,
+        ),
+    }
+
+
+@pytest.fixture(scope="module")
+def oracle(miniature):
+    return Oracle(miniature)
+
+
+@pytest.fixture(scope="module")
+def miniature_cases(oracle):
+    requests = cases(png(1), png(2, 50, 130), png(3, 400, 150), {"size": {"longest_edge": 450}})
+    return [(request, oracle.expect(request)) for request in requests.values()]
+
+
+def check_alone_then_batched(stack, expectations, **tolerance):
+    for request, expected in expectations:
+        expected.check_answer(stack.answer(request)[0], **tolerance)
+    check_batched(stack, expectations, **tolerance)
+
+
+def check_batched(stack, expectations, **tolerance):
+    answers = stack.answer(*(request for request, _ in expectations))
+    for answer, (_, expected) in zip(answers, expectations, strict=True):
+        expected.check_answer(answer, **tolerance)
+    return answers
+
+
+@pytest.mark.parametrize(
+    "configuration",
+    [
+        {},
+        {"max_num_batched_tokens": 1},
+        {"max_num_batched_tokens": 7},
+        {"max_num_batched_tokens": 23, "embedding_window_bytes": 1, "encoder_cache_bytes": 0},
+        {"max_num_batched_tokens": 4096, "enable_prefix_caching": False, "enforce_eager": True},
+        {"kernels": ReferenceKernels, "max_num_batched_tokens": 50},
+    ],
+    ids=lambda configuration: ",".join(configuration) or "defaults",
+)
+def test_miniature_equals_transformers(new_stack, miniature, miniature_cases, configuration):
+    check_batched(new_stack(miniature, **configuration), miniature_cases)
+    check_alone_then_batched(new_stack(miniature, **configuration), miniature_cases)
+
+
+def test_repetition_penalty_equals_transformers(stack, oracle):
+    request = chat(png(4), "the answer is the answer", repetition_penalty=1.8, max_tokens=30)
+    plain = chat(png(4), "the answer is the answer", max_tokens=30)
+    penalised, unpenalised = stack.answer(request, plain)
+    assert penalised.token_ids == oracle.expect(request).token_ids != unpenalised.token_ids
+
+
+def test_the_comparison_notices_a_wrong_rotary_base(new_stack, miniature, miniature_cases):
+    overrides = {"text_config": {"rope_parameters": {"rope_theta": 1001.0}}}
+    with pytest.raises(AssertionError):
+        check_batched(new_stack(miniature, hf_overrides=overrides), miniature_cases)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.integers(4, 700), st.integers(4, 700), st.integers(8, 500), st.booleans(), st.booleans())
+def test_tiles_equal_the_processors(stack, oracle, width, height, edge, split, resize):
+    options = {"size": {"longest_edge": edge}, "do_image_splitting": split, "do_resize": resize}
+    image, family = picture(0, width, height), stack.model.family
+    theirs = oracle.inputs(request := chat(encoded(image), options=options))
+    layout = family.plan_picture(Size(width, height), options)
+    tiles = np.concatenate(
+        [*family.cut_pixels(image, layout.recipe, range(len(layout.chunk_tokens)))]
+    )
+    ours = torch.from_numpy(tiles).permute(0, 3, 1, 2) / 127.5 - 1
+    torch.testing.assert_close(ours, theirs["pixel_values"][0], atol=1e-6, rtol=0)
+    prepared = stack.run(stack.intake.prepare(request))
+    assert prepared.request.prompt_ids == theirs["input_ids"][0].tolist()
+
+
+@pytest.mark.parametrize("name", [SMOLVLM, SMOLVLM2])
+def test_real_tokenizers_equal_transformers(real_weights, name):
+    model = Model(ModelSettings(str(real_weights(name))))
+    ours = Tokenizer(model.checkpoint, model.family)
+    theirs = transformers.AutoTokenizer.from_pretrained(model.checkpoint.folder)
+    rng, pieces = random.Random(0), [*"ab1 2\n\t.'<>é你🙂", "  ", "'s", " the", "2024"]
+    for _ in range(500):
+        text = "".join(rng.choices(pieces, k=12))
+        assert ours.encode(f"<image>{ours.protect(text)}") == theirs.encode(f"<image>{text}")
+
+
+# Thirty layers of fp32 rounding, in another order than torch's, on logits of up to about 30.
+REAL_TOLERANCE = {"tolerance": 1e-3}
+
+
+@pytest.mark.parametrize(
+    ("name", "names"),
+    [(SMOLVLM, None), (SMOLVLM2, ["text", "one tile"])],
+    ids=["SmolVLM", "SmolVLM2"],
+)
+def test_real_weights_equal_transformers(new_stack, real_weights, name, names):
+    folder, photo = real_weights(name), PHOTO.read_bytes()
+    wide = encoded(Image.open(io.BytesIO(photo)).crop((0, 110, 640, 420)))
+    requests = cases(photo, png(2, 300, 400), wide, {"size": {"longest_edge": 1024}})
+    oracle = Oracle(folder)
+    expectations = [(requests[n], oracle.expect(requests[n])) for n in names or requests]
+    del oracle
+
+    # Chunks of 37 tokens end inside pictures. Cold, the requests are batched; warm, also alone.
+    stack = new_stack(folder, dtype="float32", max_num_batched_tokens=37)
+    check_batched(stack, expectations, **REAL_TOLERANCE)
+    check_alone_then_batched(stack, expectations, **REAL_TOLERANCE)
+    assert stack.engine.stats.cached_tokens > 0
+    if names is None:
+        cold = new_stack(
+            folder, dtype="float32", max_num_batched_tokens=2048, enable_prefix_caching=False
+        )
+        check_alone_then_batched(cold, expectations, **REAL_TOLERANCE)

@@ -1,0 +1,161 @@
+import base64
+import json
+import subprocess
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from chiasm.v1 import inference_pb2 as pb
+from tests.support.media import encoded, picture, png
+from tests.support.requirements import tool
+from tests.support.server import check_reply, request, wait_for
+from tests.support.stack import chat, fresh_salt
+
+ONE_TILE = {"do_image_splitting": False}
+MANY_TILES = {"size": {"longest_edge": 4096}}  # 12 rows of 16, and the whole
+
+
+def failure(call):
+    with pytest.raises(grpc.RpcError) as caught:
+        call()
+    return caught.value.code().name, caught.value.details()
+
+
+def test_each_role_is_a_process_of_its_own(server):
+    status = server.grpc.GetStatus(pb.StatusRequest())
+    roles = {
+        "disaggregated": ["encoder", "language", "router"],
+        "colocated": ["language", "router"],
+    }
+    assert sorted(replica.role for replica in status.replicas) == roles[server.mode]
+    assert len({replica.pid for replica in status.replicas}) == len(status.replicas)
+    assert (status.model, status.healthy) == ("mini", True)
+    router = next(p for p in server.processes() if p.pid == server.replicas("router")[0].pid)
+    assert not any("libtorch" in region.path for region in router.memory_maps())
+
+
+def test_answers_equal_transformers_batched_cold_and_warm(server, oracle):
+    cases = [("Hello",), (png(1), "What is it?"), ("Compare", png(2), "and", png(3, 40, 90))]
+    expectations = [oracle.expect(chat(*parts)) for parts in cases]
+    salt = fresh_salt()
+    for warm in (False, True):
+        calls = [server.grpc.Chat.future(request(*p, top_logprobs=20, salt=salt)) for p in cases]
+        for call, expected in zip(calls, expectations, strict=True):
+            check_reply(expected, call.result())
+        assert (calls[1].result().usage.cached_tokens > 0) == warm
+
+
+def test_a_stream_joins_up_to_the_whole_answer(server):
+    question = request(png(1), "Hi", temperature=1.5, seed=5, max_tokens=200, top_logprobs=0)
+    whole, pieces = server.grpc.Chat(question), list(server.grpc.ChatStream(question))
+    assert "".join(piece.text for piece in pieces) == whole.text
+    assert [token for piece in pieces for token in piece.token_ids] == whole.token_ids
+    assert [entry for piece in pieces for entry in piece.logprobs] == list(whole.logprobs)
+    assert [bool(piece.finish_reason) for piece in pieces] == [False] * (len(pieces) - 1) + [True]
+    assert (whole.finish_reason, whole.usage.completion_tokens) == (pb.FINISH_REASON_LENGTH, 200)
+    assert server.grpc.CountTokens(question).count == whole.usage.prompt_tokens
+    assert list(whole.media) == [
+        pb.MediaReport(
+            original_size={"width": 96, "height": 72},
+            processed_size={"width": 512, "height": 512},
+            tokens=80,
+        )
+    ]
+
+
+def test_prefill_begins_before_the_last_tile_is_encoded(server):
+    before = server.stats()
+    call = server.grpc.Chat.future(request(png(1), options=MANY_TILES, salt=fresh_salt()))
+    wait_for(lambda: server.stats()["computed_tokens"] - before["computed_tokens"] > 3 * 16)
+    assert server.stats()["chunks_encoded"] - before["chunks_encoded"] < 193
+    assert server.grpc.Chat(request("Meanwhile")).usage.completion_tokens == 12
+    assert not call.done()
+
+    call.cancel()
+    server.wait_until_idle()
+    assert server.stats()["chunks_encoded"] - before["chunks_encoded"] < 193
+
+
+def test_a_picture_covered_by_cached_kv_is_not_encoded_again(server):
+    salt, preamble = fresh_salt(), "Look at it carefully, take your time, and tell me: "
+    server.grpc.Chat(request(png(4), preamble + "what?", salt=salt))
+    before = server.stats()
+    reply = server.grpc.Chat(request(png(4), preamble + "where?", salt=salt))
+    after = server.stats()
+    assert reply.usage.cached_tokens > 80
+    assert after["chunks_encoded"] == before["chunks_encoded"]
+    assert after["chunk_cache_hits"] == before["chunk_cache_hits"]
+
+
+@pytest.mark.parametrize("ending", ["cancel", "deadline", "unary deadline", "stop string"])
+def test_generation_stops_when_nobody_wants_more(server, ending):
+    endless = request("Go on", temperature=1.5, seed=1, max_tokens=32000)
+    before = server.stats()["generated_tokens"]
+    if ending == "cancel":
+        next(call := server.grpc.ChatStream(endless))
+        call.cancel()
+    elif ending == "deadline":
+        code, _ = failure(lambda: list(server.grpc.ChatStream(endless, timeout=0.3)))
+        assert code == "DEADLINE_EXCEEDED"
+    elif ending == "unary deadline":
+        assert failure(lambda: server.grpc.Chat(endless, timeout=0.3))[0] == "DEADLINE_EXCEEDED"
+    else:
+        endless.sampling.stop.append("e")
+        reply = server.grpc.Chat(endless)
+        assert reply.finish_reason == pb.FINISH_REASON_STOP
+        assert "e" not in reply.text
+    server.wait_until_idle()
+    assert server.stats()["generated_tokens"] - before < 16000
+
+
+@pytest.mark.parametrize(
+    ("bad", "code", "cause"),
+    [
+        (request("Hi", b"junk"), "INVALID_ARGUMENT", "messages[0].parts[1]: the file is damaged"),
+        (request(png(1)[:-900]), "INVALID_ARGUMENT", "messages[0].parts[0]: the file cannot be"),
+        (request(pb.Part()), "INVALID_ARGUMENT", "messages[0].parts[0]: the part is empty"),
+        (request("why? " * 40000), "INVALID_ARGUMENT", "maximum context length of 32768"),
+        (request("Hi", top_p=2), "INVALID_ARGUMENT", "sampling.top_p"),
+        (request("Hi", options={"size": float("inf")}), "INVALID_ARGUMENT", "must be finite"),
+        (pb.ChatRequest(), "INVALID_ARGUMENT", "at least one"),
+        (pb.ChatRequest(model="other"), "NOT_FOUND", "this server has 'mini'"),
+        (request(bytes(13_000_000)), "RESOURCE_EXHAUSTED", "12000000"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_fails_alone_with_its_cause(server, bad, code, cause):
+    neighbour = server.grpc.Chat.future(request(png(2), options=ONE_TILE, max_tokens=100))
+    for call in (lambda: server.grpc.Chat(bad), lambda: next(server.grpc.ChatStream(bad))):
+        actual_code, details = failure(call)
+        assert actual_code == code
+        assert cause in details
+    assert neighbour.result().usage.completion_tokens == 100
+
+
+def test_a_10_mb_scan_passes_every_hop(server):
+    scan = encoded(picture(1, 2000, 1700), "BMP")
+    assert len(scan) > 10_000_000
+    assert server.grpc.Chat(request(scan, options=ONE_TILE)).media[0].original_size.width == 2000
+
+
+def test_standard_health(server):
+    health = health_pb2_grpc.HealthStub(server.channel)
+    for service in ("", "chiasm.v1.Inference"):
+        reply = health.Check(health_pb2.HealthCheckRequest(service=service))
+        assert reply.status == reply.SERVING
+    assert (
+        failure(lambda: health.Check(health_pb2.HealthCheckRequest(service="x")))[0] == "NOT_FOUND"
+    )
+    assert next(watch := health.Watch(health_pb2.HealthCheckRequest())).status == reply.SERVING
+    watch.cancel()
+
+
+def test_grpcurl_sends_the_least_request_by_reflection(server):
+    parts = [{"image": {"data": base64.b64encode(png(1)).decode()}}, {"text": "What is it?"}]
+    least = {"messages": [{"role": "user", "parts": parts}]}
+    least["sampling"] = {"temperature": 0, "max_tokens": 16}
+    call = [tool("grpcurl"), "-plaintext", "-d", "@", server.address, "chiasm.v1.Inference/Chat"]
+    reply = json.loads(subprocess.check_output(call, input=json.dumps(least).encode()))
+    twin = request(png(1), "What is it?", max_tokens=16, ignore_eos=False)
+    assert reply["text"] == server.grpc.Chat(twin).text

@@ -1,0 +1,68 @@
+"""The in-process stack, with a terse way to write requests."""
+
+import asyncio
+import time
+import uuid
+
+import pytest
+
+from chiasm.in_process import InProcessStack
+from chiasm.settings import settings_from
+from chiasm_engine.inputs.conversation import ChatRequest, Message, Picture
+from chiasm_engine.platforms.cpu import CpuPlatform
+
+
+def turn(role, *parts):
+    """Bytes are pictures."""
+    return Message(role, [Picture(p, "the part") if isinstance(p, bytes) else p for p in parts])
+
+
+def chat(*parts, options=None, salt="", **sampling):
+    """One user turn of these parts, or a conversation of these turns. Greedy by default."""
+    messages = parts if parts and isinstance(parts[0], Message) else [turn("user", *parts)]
+    defaults = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "top_logprobs": 5}
+    return ChatRequest(messages, defaults | sampling, options or {}, salt)
+
+
+def fresh_salt():
+    return uuid.uuid4().hex
+
+
+def logprobs(answer):
+    return [other.logprob for entry in answer.logprobs for other in entry.top]
+
+
+def assert_twins(answer, twin):
+    assert answer.summary.prompt_token_ids == twin.summary.prompt_token_ids
+    assert answer.token_ids == twin.token_ids
+    assert logprobs(answer) == pytest.approx(logprobs(twin), abs=1e-4)
+
+
+async def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        await asyncio.sleep(0.005)
+
+
+class Stack(InProcessStack):
+    def __init__(self, run, model, kernels=None, **settings):
+        super().__init__(
+            settings_from({"model": str(model), **settings}),
+            lambda: CpuPlatform(kernels=kernels and kernels()),
+        )
+        self.run = run
+
+    def ask(self, *parts, **fields):
+        return self.answer(chat(*parts, **fields))[0]
+
+    def answer(self, *requests):
+        async def together():
+            return await asyncio.gather(*map(self.service.complete, requests))
+
+        return self.run(together())
+
+    def is_idle(self):
+        stats = self.engine.stats
+        load = (stats.requests_running, stats.requests_waiting, stats.kv_blocks_used)
+        return not any([*load, self.encoder.stats.chunks_pending, self.service.active])

@@ -1,0 +1,135 @@
+"""What the command does before any server runs."""
+
+import http.server
+import os
+import socket
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from chiasm.cli.flags import mapping, reference_table
+from chiasm.settings import FIELDS, flag, settings_from
+from chiasm.settings_file import read_settings_file
+from chiasm_engine.errors import StartupError
+from tests.support.server import PROJECT, command, free_ports
+
+
+def assert_one_line(result, cause):
+    assert result.returncode != 0
+    assert len(result.stderr.splitlines()) == 1, result.stderr
+    assert cause in result.stderr
+
+
+def serve(*arguments, **options):
+    grpc_port, http_port = free_ports(2)
+    return command(
+        "serve", "--grpc-port", grpc_port, "--http-port", http_port, *arguments, **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--max-num-seq", "4"], "unrecognized arguments: --max-num-seq"),
+        (["--max-num-seqs", "0"], "--max-num-seqs: expected `int` >= 1"),
+        (["--max-num-seqs", "many"], "--max-num-seqs: expected `int`"),
+        (["--encoder", "elsewhere"], "invalid choice: 'elsewhere'"),
+        (["--mm-processor-kwargs", "{oops"], "invalid JSON"),
+        (["--mm-processor-kwargs", "tiles=3"], "unsupported field `tiles`"),
+        (["--max-model-len", "99999"], "more than the model's context"),
+        (["--config", "nowhere.yaml"], "cannot read nowhere.yaml"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_wrong_flag_is_one_line(miniature, flags, cause):
+    assert_one_line(serve(miniature, *flags), cause)
+
+
+def test_a_wrong_model_is_one_line(tmp_path):
+    assert_one_line(serve(), "no model was named")
+    assert_one_line(serve("./nowhere"), "the model folder './nowhere' does not exist")
+    assert_one_line(serve(tmp_path), "it has no config.json")
+
+
+def test_a_model_that_the_hub_lacks_is_one_line(hub_without_models):
+    result = serve("someone/nothing", env=hub_without_models)
+    assert_one_line(result, "'someone/nothing' is neither a folder nor a hub model")
+
+
+@pytest.fixture
+def hub_without_models(tmp_path):
+    class NotFound(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RepoNotFound")
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), NotFound) as hub:
+        threading.Thread(target=hub.serve_forever).start()
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        yield os.environ | {
+            "HF_ENDPOINT": endpoint,
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
+        }
+        hub.shutdown()
+
+
+@pytest.mark.parametrize("port_flag", ["--grpc-port", "--http-port"])
+def test_a_taken_port_is_one_line(miniature, port_flag):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        result = serve(miniature, port_flag, port)
+    assert_one_line(result, f"127.0.0.1:{port}: address already in use (--host, {port_flag})")
+
+
+@pytest.mark.parametrize("arguments", [["ask", "Hi"], ["status"], ["bench"]], ids=str)
+def test_no_server_is_one_line(arguments):
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    assert_one_line(command(*arguments, "--address", address), f"no server answers at {address}")
+
+
+def test_help_loads_neither_torch_nor_ray():
+    traced = [sys.executable, "-X", "importtime", "-m", "chiasm", "serve", "--help"]
+    result = subprocess.run(traced, capture_output=True, text=True, check=True)
+    modules = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "chiasm" in modules
+    assert not modules & {"torch", "ray"}
+    assert all(flag(name) in result.stdout for name in FIELDS if name != "model")
+
+
+def test_mappings_are_json_or_pairs():
+    assert mapping("image=5, video=0") == mapping('{"image": 5, "video": 0}')
+    assert mapping("a.b=1,a.c=true,d=text") == {"a": {"b": 1, "c": True}, "d": "text"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_settings_file_is_read_as_people_save_it(tmp_path, encoding):
+    lines = ["model: 模型", "", "max-num-seqs: 8  # few", "enforce_eager: yes", "revision: 0123"]
+    (path := tmp_path / "s.yaml").write_bytes("\r\n".join(lines).encode(encoding))
+    settings = settings_from(read_settings_file(path))
+    assert (settings.model.model, settings.model.revision) == ("模型", "0123")
+    assert (settings.language.max_num_seqs, settings.language.enforce_eager) == (8, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (b"model: a\nmax-num-seq: 3", r"line 2: 'max-num-seq': .*did you mean max-num-seqs"),
+        (b"host: a\nhost: b", "line 2: 'host': it is set twice"),
+        (b"\n\nhttp-port: 99999", "line 3: 'http-port': expected `int` <= 65535"),
+        (b"model: a\n  b: c", "line 2"),
+        (b"- a", "must hold lines of the form"),
+        (b"model: caf\xe9", "is not UTF-8"),
+    ],
+)
+def test_a_wrong_settings_file_is_refused_with_its_line(tmp_path, text, cause):
+    (path := tmp_path / "s.yaml").write_bytes(text)
+    with pytest.raises(StartupError, match=cause):
+        read_settings_file(path)
+
+
+def test_the_settings_page_is_current():
+    assert (PROJECT / "docs/settings.md").read_text().endswith(reference_table())
