@@ -14,7 +14,7 @@ from tests.support.stack import chat
 
 def test_make_run_answers_keeps_serving_and_leaves_nothing_behind(real_weights, tmp_path):
     folder, make = real_weights(SMOLVLM), tool("make")
-    options = {"do_image_splitting": False}
+    options = {"do_image_splitting": False, "size": {"longest_edge": 2048}}
     expected = Oracle(folder).expect(chat(PHOTO.read_bytes(), "What is this?", options=options))
     hub = os.environ.get("HF_HUB_CACHE") or str(folder.parents[2])
 

@@ -147,7 +147,8 @@ def test_standard_health(server):
     assert (
         failure(lambda: health.Check(health_pb2.HealthCheckRequest(service="x")))[0] == "NOT_FOUND"
     )
-    assert next(watch := health.Watch(health_pb2.HealthCheckRequest())).status == reply.SERVING
+    watch = health.Watch(health_pb2.HealthCheckRequest())
+    assert next(watch).status == reply.SERVING
     watch.cancel()
 
 

@@ -1,0 +1,66 @@
+"""Starts the servers that benchmarks measure, on loopback, and ends them afterwards."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+CHIASM = str(Path(sys.executable).with_name("chiasm"))
+_START_TIMEOUT_SECONDS = 600
+
+
+class Running(NamedTuple):
+    process: psutil.Process
+    url: str
+    ready_seconds: float
+
+    def pss_bytes(self) -> int:
+        family = [self.process, *self.process.children(recursive=True)]
+        return sum(member.memory_full_info().pss for member in family)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _is_healthy(url: str) -> bool:
+    try:
+        with urllib.request.urlopen(f"{url}/health", timeout=30):
+            return True
+    except OSError:
+        return False
+
+
+@contextlib.contextmanager
+def running(command: Sequence[object], port: int, **environment: str) -> Iterator[Running]:
+    url, started = f"http://127.0.0.1:{port}", time.monotonic()
+    arguments = [str(argument) for argument in command]
+    with subprocess.Popen(arguments, env=os.environ | environment, stdout=sys.stderr) as process:
+        try:
+            while not _is_healthy(url):
+                late = time.monotonic() - started > _START_TIMEOUT_SECONDS
+                if late or process.poll() is not None:
+                    raise SystemExit(f"{arguments[0]} did not start")
+                time.sleep(0.2)
+            yield Running(psutil.Process(process.pid), url, time.monotonic() - started)
+        finally:
+            process.send_signal(signal.SIGINT)
+
+
+@contextlib.contextmanager
+def chiasm(model: object, *flags: object) -> Iterator[tuple[Running, str]]:
+    """Also gives the gRPC address."""
+    http, grpc = free_port(), free_port()
+    command = [CHIASM, "serve", model, "--http-port", http, "--grpc-port", grpc, *flags]
+    with running(command, http) as server:
+        yield server, f"127.0.0.1:{grpc}"
