@@ -15,8 +15,9 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto $(PROTO) \
 setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt hatch_build.py $(NATIVE)/build.py $(wildcard $(NATIVE)/src/*)
+	@echo "Building .venv; the first time takes a few minutes."
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 run: setup

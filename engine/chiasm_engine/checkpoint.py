@@ -73,7 +73,8 @@ class Checkpoint:
         self.folder = folder
         if not (folder / "config.json").is_file():
             raise StartupError(f"{folder} is not a checkpoint: it has no config.json")
-        self.config = merged(self.read_json("config.json"), overrides or {})
+        self.overrides = dict(overrides or {})
+        self.config = merged(self.read_json("config.json"), self.overrides)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if the checkpoint has no such file."""

@@ -22,6 +22,8 @@ class _Stream:
         self.request = request
         self.pull = pull
         self.fetches: set[asyncio.Task[None]] = set()
+        # Few at a time, so that a long document takes turns with other requests' pictures.
+        self.turn_to_fetch = asyncio.Semaphore(2)
         self.report = PrefillReport()
         self.arrived = time.monotonic()
         self._awaits_first_token = True
@@ -128,7 +130,10 @@ class Engine:
         item = stream.request.media[fetch.item]
         width = self._model.family.decoder_shape.width
         try:
-            async with contextlib.aclosing(stream.pull(fetch.item, fetch.chunks)) as chunks:
+            async with (
+                stream.turn_to_fetch,
+                contextlib.aclosing(stream.pull(fetch.item, fetch.chunks)) as chunks,
+            ):
                 for index in fetch.chunks:
                     chunk, place = await anext(chunks, None), item.chunks[index]
                     planned = (index, (place.end - place.start, width))

@@ -9,7 +9,9 @@ from chiasm_engine.models.family import Family, Tower
 
 
 def open_weights(model: Model) -> Weights:
-    return Weights.from_files(model.checkpoint.weight_files(), model.dtype)
+    return Weights.from_files(
+        model.checkpoint.weight_files(), model.family.rename_tensor, model.dtype
+    )
 
 
 def load_decoder(family: Family, weights: Weights, kernels: Kernels) -> Decoder:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from chiasm_engine.checkpoint import Checkpoint, locate
 from chiasm_engine.errors import StartupError, UnavailableError
+from chiasm_engine.host import usable_memory
 from chiasm_engine.models.registry import family_class
 from chiasm_engine.settings import ModelSettings
 
@@ -16,8 +17,14 @@ class Model:
         self.checkpoint = Checkpoint(folder, settings.hf_overrides)
         self.family = family_class(self.checkpoint.config.get("model_type"))(self.checkpoint)
         self.dtype = settings.dtype
-        context = self.family.decoder_shape.context
-        self.max_len = settings.max_model_len or context
+        if scheme := self.checkpoint.config.get("quantization_config"):
+            name = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
+            raise StartupError(f"the quantisation scheme {name!r} is not supported")
+        shape = self.family.decoder_shape
+        context = shape.context
+        # One sequence's KV cache should leave most of the memory to the weights.
+        affordable = usable_memory() // 4 // shape.kv_bytes_per_token // 1024 * 1024
+        self.max_len = settings.max_model_len or min(context, max(affordable, 1024))
         if self.max_len > context:
             raise StartupError(
                 f"--max-model-len {self.max_len} is more than the model's context of {context}"

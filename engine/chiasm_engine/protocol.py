@@ -8,10 +8,36 @@ import numpy.typing as npt
 from msgspec import Struct
 
 from chiasm_engine.sampling import Sampling
+from chiasm_engine.shapes import Size
 
 Pixels = npt.NDArray[np.uint8]  # one chunk's input: [tiles or frames, height, width, 3]
 Embeddings = npt.NDArray[np.float32]  # [tokens, embedding width]
 FinishReason = Literal["stop", "length"]
+
+
+class WholePicture(Struct, frozen=True, tag=True):
+    pass
+
+
+class PdfPage(Struct, frozen=True, tag=True):
+    index: int
+    dpi: float
+
+
+class ClipFrames(Struct, frozen=True, tag=True):
+    size: Size  # upright, in square pixels
+    # For each frame: the packet at which decoding can start, and the frame's timestamp.
+    frames: tuple[tuple[int, int], ...]
+
+
+class ListedFrames(Struct, frozen=True, tag=True):
+    """The bytes are a MessagePack list of pictures."""
+
+    indices: tuple[int, ...]
+
+
+# Which of a file's pictures make up an item.
+Selection = WholePicture | PdfPage | ClipFrames | ListedFrames
 
 
 class Chunk(Struct, frozen=True, array_like=True):
@@ -21,11 +47,21 @@ class Chunk(Struct, frozen=True, array_like=True):
     end: int
 
 
+class Grid(Struct, frozen=True, array_like=True):
+    """Where an item's tokens lie, for M-RoPE: each chunk is `rows` by `columns` at one time."""
+
+    rows: int
+    columns: int
+    times: tuple[int, ...]
+
+
 class MediaItem(Struct, frozen=True):
-    key: bytes  # covers the bytes, the recipe, the model and the caller's salt
+    key: bytes  # covers the bytes, the selection, the recipe, the model and the caller's salt
     label: str  # names the part in errors
     recipe: bytes  # the family's own record of every effective option
     chunks: tuple[Chunk, ...]
+    selection: Selection = WholePicture()
+    grid: Grid | None = None
 
 
 class GenerationRequest(Struct, frozen=True):

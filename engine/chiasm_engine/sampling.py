@@ -11,6 +11,8 @@ from chiasm_engine.checkpoint import Checkpoint
 from chiasm_engine.errors import InvalidRequestError, StartupError
 from chiasm_engine.validation import parse
 
+_MOST_STOP_IDS = 1024
+
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 NonEmpty = Annotated[str, Meta(min_length=1, max_length=1024)]
 
@@ -51,6 +53,8 @@ class SamplingDefaults:
         room = max_len - prompt_tokens
         if room < 1:
             raise prompt_too_long(f"{prompt_tokens}", max_len)
+        if len(options.get("stop_token_ids") or ()) > _MOST_STOP_IDS:
+            raise InvalidRequestError(f"sampling.stop_token_ids: at most {_MOST_STOP_IDS} ids")
         # Every request gets a seed, so that it can resume on another replica.
         given = {key: value for key, value in options.items() if value is not None}
         values = {"max_tokens": room, "seed": secrets.randbits(63), **self._values, **given}

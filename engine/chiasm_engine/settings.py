@@ -23,7 +23,10 @@ class ModelSettings(SettingsPart, frozen=True):
     ] = "auto"
     max_model_len: Annotated[
         Annotated[int, Meta(ge=2)] | None,
-        Meta(description="Most tokens in a prompt and its answer. Default: the model's context."),
+        Meta(
+            description="Most tokens in a prompt and its answer. Default: the model's context, "
+            "or as many as have their KV cache in a quarter of the memory."
+        ),
     ] = None
     hf_overrides: Annotated[
         dict[str, Any], Meta(description="Values to merge into the checkpoint's config.json.")
@@ -35,12 +38,21 @@ class IntakeSettings(SettingsPart, frozen=True):
         dict[str, Any], Meta(description="Defaults for the model's processor options.")
     ] = {}
     limit_mm_per_prompt: Annotated[
-        dict[Literal["image"], Annotated[int, Meta(ge=0)]],
-        Meta(description="Most items of each kind in a request. Default: image=256."),
+        dict[Literal["image", "video"], Annotated[int, Meta(ge=0)]],
+        Meta(
+            description="Most items in a request; a page is an image. Default: image=256,video=16."
+        ),
     ] = {}
-    max_image_pixels: Annotated[int, Meta(ge=1, description="Most pixels in one picture.")] = (
-        120_000_000
+    max_image_pixels: Annotated[
+        int, Meta(ge=1, description="Most pixels in one picture, page or frame.")
+    ] = 120_000_000
+    max_video_frames: Annotated[int, Meta(ge=1, description="Most frames taken from one clip.")] = (
+        2048
     )
+    max_pdf_pages: Annotated[int, Meta(ge=1, description="Most pages taken from one PDF.")] = 256
+    max_media_bytes: Annotated[
+        int, Meta(ge=1, description="Most bytes in all the media of one request.")
+    ] = 180 * MIB
 
 
 class DecoderSettings(SettingsPart, frozen=True):

@@ -22,6 +22,30 @@ class Heads(NamedTuple):
     dim: int
 
 
+class LatentShape(NamedTuple):
+    """Multi-head latent attention. The heads' `dim` is then the part that is not rotated."""
+
+    rank: int
+    rope_dim: int
+    value_dim: int
+
+
+class Routing(NamedTuple):
+    active: int  # experts for each token
+    sigmoid: bool  # or else softmax
+    normalise: bool  # the chosen experts' weights, to a sum of 1
+    scale: float
+
+
+class ExpertsShape(NamedTuple):
+    first_layer: int  # those before it are dense
+    total: int
+    width: int
+    shared_width: int
+    routing: Routing
+    choice_bias: bool
+
+
 @dataclass(frozen=True)
 class DecoderShape:
     layers: int
@@ -33,7 +57,17 @@ class DecoderShape:
     norm_epsilon: float
     rope_theta: float
     tied_head: bool
+    qkv_bias: bool = False
+    rope_sections: tuple[int, ...] | None = None  # M-RoPE: pairs for time, row and column
+    latent: LatentShape | None = None
+    experts: ExpertsShape | None = None
+
+    @property
+    def rope_dim(self) -> int:
+        return self.latent.rope_dim if self.latent else self.heads.dim
 
     @property
     def kv_bytes_per_token(self) -> int:
+        if self.latent:
+            return self.layers * (self.latent.rank + self.latent.rope_dim) * FLOAT_BYTES
         return self.layers * 2 * self.heads.kv * self.heads.dim * FLOAT_BYTES

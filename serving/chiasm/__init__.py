@@ -1,1 +1,40 @@
 """Serves vision-language models. Importing this package loads neither torch nor Ray."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from chiasm_engine.errors import ChiasmError, InvalidRequestError, StartupError, UnavailableError
+
+if TYPE_CHECKING:
+    from chiasm.client.grpc_client import AsyncClient, Client
+    from chiasm.client.media import Image, Pdf, Video
+    from chiasm.client.reply import Reply
+    from chiasm.llm import LLM, BatchError
+
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "BatchError",
+    "ChiasmError",
+    "Client",
+    "Image",
+    "InvalidRequestError",
+    "Pdf",
+    "Reply",
+    "StartupError",
+    "UnavailableError",
+    "Video",
+]
+
+_MODULES = {
+    **dict.fromkeys(["AsyncClient", "Client"], "client.grpc_client"),
+    **dict.fromkeys(["Image", "Pdf", "Video"], "client.media"),
+    **dict.fromkeys(["LLM", "BatchError"], "llm"),
+    "Reply": "client.reply",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'chiasm' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"chiasm.{_MODULES[name]}"), name)

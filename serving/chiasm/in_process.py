@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 
 from chiasm.router.service import ChatService
 from chiasm.settings import Settings
+from chiasm.sources.reader import UrlReader
 from chiasm_engine.encoder.encoder import Encoder
 from chiasm_engine.engine import Engine
 from chiasm_engine.executor.local import LocalExecutor
@@ -22,7 +23,7 @@ class InProcessStack:
         self.model = model = Model(settings.model)
         limits = limits_for(settings.language, model.family.decoder_shape, model.max_len)
         self.decoders = DecoderPool(settings.decoder)
-        self.intake = Intake(model, self.decoders, settings.intake)
+        self.intake = Intake(model, self.decoders, UrlReader(settings.sources), settings.intake)
         self.encoder = Encoder(model, new_platform(), self.decoders, settings.encoder)
         eager = settings.language.enforce_eager
         self.engine = Engine(

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import FieldInfo
 
+from chiasm.defaults import GRPC_PORT, HOST
 from chiasm_engine.errors import StartupError
 from chiasm_engine.settings import (
     MIB,
@@ -22,8 +23,8 @@ from chiasm_engine.validation import explain
 
 
 class FrontSettings(SettingsPart, frozen=True):
-    host: Annotated[str, Meta(description="The address that both ports listen on.")] = "127.0.0.1"
-    grpc_port: Annotated[int, Meta(ge=1, le=65535, description="The gRPC port.")] = 50051
+    host: Annotated[str, Meta(description="The address that both ports listen on.")] = HOST
+    grpc_port: Annotated[int, Meta(ge=1, le=65535, description="The gRPC port.")] = GRPC_PORT
     http_port: Annotated[int, Meta(ge=1, le=65535, description="The HTTP port.")] = 8000
     served_model_name: Annotated[
         str | None, Meta(description="The model's name in the API. Default: MODEL as given.")
@@ -31,6 +32,19 @@ class FrontSettings(SettingsPart, frozen=True):
     max_request_bytes: Annotated[
         int, Meta(ge=1, le=2**31 - 1, description="Largest HTTP body or gRPC message.")
     ] = 256 * MIB
+
+
+class SourceSettings(SettingsPart, frozen=True):
+    allowed_media_domains: Annotated[
+        tuple[str, ...],
+        Meta(description="The only hosts that media URLs may name. Default: any public host."),
+    ] = ()
+    allowed_local_media_path: Annotated[
+        str | None, Meta(description="The folder that file URLs may read. Default: none.")
+    ] = None
+    media_fetch_timeout: Annotated[
+        float, Meta(gt=0, description="Seconds to fetch one URL, redirects included.")
+    ] = 30.0
 
 
 class FleetSettings(SettingsPart, frozen=True):
@@ -55,6 +69,7 @@ class Settings(Struct, frozen=True):
     language: LanguageSettings
     encoder: EncoderSettings
     intake: IntakeSettings
+    sources: SourceSettings
     decoder: DecoderSettings
 
 

@@ -6,16 +6,17 @@ from typing import Any
 import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from chiasm_engine.checkpoint import Checkpoint
 from chiasm_engine.errors import InvalidRequestError, StartupError, one_line
-from chiasm_engine.inputs.conversation import Message, Part
-from chiasm_engine.inputs.tokenizer import Tokenizer
+from chiasm_engine.inputs.conversation import Clip, Message, Part
+from chiasm_engine.inputs.tokenizer import TOKEN_BREAK, Tokenizer
+from chiasm_engine.model import Model
 
 
 class ChatTemplate:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        if (source := checkpoint.chat_template()) is None:
+        self._clip_entry = dict(model.family.clip_entry)
+        if (source := model.family.chat_template or model.checkpoint.chat_template()) is None:
             raise StartupError("the checkpoint has no chat template")
         self._source = source
 
@@ -30,6 +31,7 @@ class ChatTemplate:
                 conversations=[conversation],
                 chat_template=self._source,
                 add_generation_prompt=True,
+                token_break=TOKEN_BREAK,
                 **self._tokenizer.named_tokens,
             )
         except jinja2.TemplateError as error:
@@ -40,4 +42,4 @@ class ChatTemplate:
     def _entry(self, part: Part) -> dict[str, Any]:
         if isinstance(part, str):
             return {"type": "text", "text": self._tokenizer.protect(part)}
-        return {"type": "image"}
+        return self._clip_entry if isinstance(part, Clip) else {"type": "image"}

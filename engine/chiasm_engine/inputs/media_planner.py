@@ -1,68 +1,145 @@
-"""Plans each media part from its header and a digest of its bytes, without decoding a pixel."""
+"""Plans each media part from its header and a digest of its bytes, and enforces the limits."""
 
 import asyncio
+import contextlib
 import hashlib
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from msgspec import msgpack
 
 from chiasm_engine.errors import InvalidRequestError
-from chiasm_engine.inputs.conversation import Picture
+from chiasm_engine.inputs.conversation import Clip, Document, Media, Picture
 from chiasm_engine.inputs.decoding import jobs
 from chiasm_engine.inputs.decoding.pool import DecoderPool
-from chiasm_engine.inputs.sources import read_source
-from chiasm_engine.models.family import Family, Layout
+from chiasm_engine.inputs.media_bytes import ByteBudget, ReadUrl, all_of, read_source
+from chiasm_engine.inputs.media_options import ClipOptions, page_ranges, part_options, split_options
+from chiasm_engine.model import Model
+from chiasm_engine.models.family import Coordinates, Layout, PlanContext
+from chiasm_engine.protocol import PdfPage, Selection
 from chiasm_engine.settings import IntakeSettings
 from chiasm_engine.shapes import Size
 
-DEFAULT_ITEM_LIMITS = {"image": 256}
+_DEFAULT_ITEM_LIMITS = {"image": 256, "video": 16}
+_DEFAULT_DPI = 144.0
+# What clips take by default, which leaves the rest for the question and the answer.
+_CLIPS_SHARE_OF_CONTEXT = 0.8
 
 
 class PlannedMedia(NamedTuple):
     label: str
-    data: bytes
+    data: bytes  # the pages of a document share one object
     digest: bytes
+    selection: Selection
     original_size: Size
     layout: Layout
+    coordinates: Coordinates | None
+    frame_times: Sequence[float] | None
 
 
-def _read(source: bytes | str) -> tuple[bytes, bytes]:
-    if not (data := read_source(source)):
-        raise InvalidRequestError("the file is empty")
-    return data, hashlib.sha256(data).digest()
+class _Probed(NamedTuple):
+    data: bytes
+    digest: bytes
+    context: PlanContext
+    headers: Sequence[jobs.Header]  # one for each item that the part becomes
+
+
+@contextlib.contextmanager
+def _naming(part: Media) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{part.label}: {error}") from error
 
 
 class MediaPlanner:
-    def __init__(self, family: Family, decoders: DecoderPool, settings: IntakeSettings) -> None:
-        self._family = family
+    def __init__(
+        self, model: Model, decoders: DecoderPool, read_url: ReadUrl, settings: IntakeSettings
+    ) -> None:
+        self._family = model.family
+        self._max_len = model.max_len
         self._decoders = decoders
+        self._read_url = read_url
         self._settings = settings
 
     async def plan(
-        self, parts: Sequence[Picture], options: Mapping[str, Any]
-    ) -> list[PlannedMedia]:
-        options = {**self._settings.mm_processor_kwargs, **options}
-        self._family.check_options(options)
-        limit = self._settings.limit_mm_per_prompt.get("image", DEFAULT_ITEM_LIMITS["image"])
-        if len(parts) > limit:
+        self, parts: Sequence[Media], options: Mapping[str, Any]
+    ) -> list[list[PlannedMedia]]:
+        """For each part, its items: a document has one for each page."""
+        sampling, own = split_options(self._family, self._settings.mm_processor_kwargs, options)
+        clips = [part for part in parts if isinstance(part, Clip)]
+        self._check_count("video", clips)
+        self._check_count("image", [part for part in parts if not isinstance(part, Clip)])
+        share = int(self._max_len * _CLIPS_SHARE_OF_CONTEXT) // max(1, len(clips))
+        context, budget = (
+            PlanContext(own, clip_tokens=share),
+            ByteBudget(self._settings.max_media_bytes),
+        )
+        probed = await all_of(partial(self._probe, p, context, sampling, budget) for p in parts)
+
+        pairs = list(zip(parts, probed, strict=True))
+        pictures = [p for p, found in pairs if not isinstance(p, Clip) for _ in found.headers]
+        self._check_count("image", pictures)
+
+        def lay_out() -> list[list[PlannedMedia]]:
+            return [[self._item(p, f, h, len(pictures)) for h in f.headers] for p, f in pairs]
+
+        return await asyncio.to_thread(lay_out) if parts else []
+
+    def _check_count(self, kind: Literal["image", "video"], items: Sequence[Media]) -> None:
+        limit = self._settings.limit_mm_per_prompt.get(kind, _DEFAULT_ITEM_LIMITS[kind])
+        if len(items) > limit:
             raise InvalidRequestError(
-                f"{parts[limit].label}: the request has {len(parts)} pictures, "
+                f"{items[limit].label}: the request has {len(items)} {kind} items, "
                 f"and the limit is {limit} (--limit-mm-per-prompt)"
             )
-        planned = []
-        for part in parts:
-            try:
-                planned.append(await self._plan_picture(part, options))
-            except InvalidRequestError as error:
-                raise InvalidRequestError(f"{part.label}: {error}") from error
-        return planned
 
-    async def _plan_picture(self, part: Picture, options: Mapping[str, Any]) -> PlannedMedia:
-        data, digest = await asyncio.to_thread(_read, part.source)
-        size = (await self._decoders.probe(jobs.ProbePicture(), data, jobs.PictureHeader)).size
-        if size.width * size.height > (limit := self._settings.max_image_pixels):
-            raise InvalidRequestError(
-                f"the picture has {size.width}x{size.height} pixels, "
-                f"and the limit is {limit} (--max-image-pixels)"
-            )
-        layout = self._family.plan_picture(size, options)
-        return PlannedMedia(part.label, data, digest, size, layout)
+    async def _probe(
+        self, part: Media, context: PlanContext, sampling: ClipOptions, budget: ByteBudget
+    ) -> _Probed:
+        with _naming(part):
+            options = part_options(part)
+            context = context._replace(min_pixels=options.min_pixels, max_pixels=options.max_pixels)
+            job = self._job(part, context, sampling)
+            read = partial(read_source, read_url=self._read_url, budget=budget)
+            if isinstance(part.source, list):
+                data = msgpack.encode(await all_of(partial(read, frame) for frame in part.source))
+            else:
+                data = await read(part.source)
+            digest = await asyncio.to_thread(lambda: hashlib.sha256(data).digest())
+            return _Probed(data, digest, context, await self._decoders.probe(job, data))
+
+    def _job(self, part: Media, context: PlanContext, sampling: ClipOptions) -> jobs.Probe:
+        settings = self._settings
+        if isinstance(part, Picture):
+            return jobs.ProbePicture(settings.max_image_pixels)
+        if isinstance(part, Document):
+            ranges, dpi = page_ranges(part.pages), part.dpi or _DEFAULT_DPI
+            return jobs.ProbePdf(settings.max_image_pixels, ranges, dpi, settings.max_pdf_pages)
+        default, limit = self._family.clip_sampling(context), settings.max_video_frames
+        cap = part.max_frames or sampling.max_frames
+        kind = jobs.ProbeFrames if isinstance(part.source, list) else jobs.ProbeClip
+        fps = part.fps or sampling.fps or default.fps
+        return kind(settings.max_image_pixels, fps, cap or min(default.max_frames, limit), limit)
+
+    def _item(
+        self, part: Media, found: _Probed, header: jobs.Header, pictures: int
+    ) -> PlannedMedia:
+        context, timing, times = found.context._replace(pictures=pictures), header.timing, None
+        with _naming(part):
+            if timing is None:
+                layout = self._family.plan_picture(header.size, context)
+            else:
+                layout = self._family.plan_clip(header.size, timing, context)
+                times = [round(frame / timing.rate, 3) for frame in range(timing.frames)]
+            limit = self._settings.max_image_pixels
+            jobs.check_pixels("once resized, the picture", layout.processed_size, limit)
+        selection = header.selection
+        label = part.label + (
+            f", page {selection.index + 1}" if isinstance(selection, PdfPage) else ""
+        )
+        coordinates = self._family.coordinates
+        return PlannedMedia(
+            label, found.data, found.digest, selection, header.size, layout, coordinates, times
+        )

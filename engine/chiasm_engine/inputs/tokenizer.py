@@ -10,6 +10,7 @@ from chiasm_engine.errors import InvalidRequestError, StartupError
 from chiasm_engine.models.family import Family
 
 _FIRST_SURROGATE = 0xD800
+TOKEN_BREAK = "\udfff"  # a template writes this where no token may span
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -19,7 +20,7 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
 
 
-def _any_of(tokens: Collection[str]) -> re.Pattern[str]:
+def any_of(tokens: Collection[str]) -> re.Pattern[str]:
     longest_first = sorted(tokens, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -46,11 +47,15 @@ class Tokenizer:
         self._inner.encode_special_tokens = True  # `encode` finds the special tokens itself
 
         grounding_tokens = family.grounding_tokens
+        control_tokens = [*family.placeholders, *family.role_tokens]
+        if absent := [token for token in control_tokens if self._inner.token_to_id(token) is None]:
+            raise StartupError(f"the checkpoint's tokenizer has no token {absent[0]}")
+        self._inner.add_special_tokens(control_tokens)
         added = self._inner.get_added_tokens_decoder()
         self._added_text: dict[int, str] = {i: token.content for i, token in added.items()}
         self._special_ids = {token.content: i for i, token in added.items() if token.special}
-        self._special = _any_of(self._special_ids)
-        self._grounding = _any_of(grounding_tokens)
+        self._special = any_of([*self._special_ids, TOKEN_BREAK])
+        self._grounding = any_of(grounding_tokens)
         self._silent_ids = {i for t, i in self._special_ids.items() if t not in grounding_tokens}
         # Valid text holds no surrogates, so they can stand in for other characters.
         openers = sorted({ord(token[0]) for token in self._special_ids})
@@ -82,10 +87,10 @@ class Tokenizer:
         encoded = iter(self._inner.encode_batch_fast(plain, add_special_tokens=False))
         ids: list[int] = []
         for index, piece in enumerate(pieces):
-            if index % 2:
+            if index % 2 == 0:
+                ids += next(encoded).ids if piece else []
+            elif piece != TOKEN_BREAK:
                 ids.append(self._special_ids[piece])
-            elif piece:
-                ids += next(encoded).ids
         return ids
 
     def token_bytes(self, token_id: int) -> bytes:

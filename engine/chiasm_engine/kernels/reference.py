@@ -1,7 +1,7 @@
 """Every kernel in plain torch: the oracle for the others, and the fallback without a compiler."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,14 +9,15 @@ from torch.nn import functional as F
 
 from chiasm_engine.kernels.interface import (
     Activation,
-    Heads,
     Kernels,
     KVCache,
+    LatentInputs,
     Matrix,
     PagedBatch,
     Rotation,
+    Routes,
 )
-from chiasm_engine.shapes import BLOCK_TOKENS, blocks_for
+from chiasm_engine.shapes import BLOCK_TOKENS, Heads, Routing, blocks_for
 
 _LOW_32 = 0xFFFFFFFF
 
@@ -46,29 +47,91 @@ def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
+def _attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
     """Takes `[tokens, heads, dim]`, and returns `[tokens, heads * dim]`."""
     q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
-    mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True)
+    mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale, enable_gqa=True)
     return mixed[0].transpose(0, 1).flatten(1)
+
+
+def _attend_paged(
+    queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, scale: float | None = None
+) -> Tensor:
+    """`keys` and `values` are `[blocks, BLOCK_TOKENS, heads, dim]`."""
+    outputs = []
+    spans = itertools.pairwise(batch.query_starts.tolist())
+    for (start, end), length, table in zip(
+        spans, batch.context_lengths.tolist(), batch.block_tables, strict=True
+    ):
+        k, v = (
+            pages[table[: blocks_for(length)]].flatten(0, 1)[:length] for pages in (keys, values)
+        )
+        positions = torch.arange(length, device=queries.device)
+        visible = positions <= positions[length - (end - start) :, None]
+        outputs.append(_attend(queries[start:end], k, v, visible, scale))
+    return torch.cat(outputs)
+
+
+def _multiply(x: Tensor, matrix: Matrix, group: int) -> Tensor:
+    out = F.linear(x, matrix.weight[group], matrix.bias)
+    match matrix.activation:
+        case Activation.IDENTITY:
+            return out
+        case Activation.GELU_TANH:
+            return F.gelu(out, approximate="tanh")
+        case Activation.GELU:
+            return F.gelu(out)
+        case Activation.QUICK_GELU:
+            return out * torch.sigmoid(1.702 * out)
+        case Activation.SWIGLU:
+            gate, up = out.chunk(2, dim=-1)
+            return F.silu(gate) * up
 
 
 class ReferenceKernels(Kernels):
     name = "torch reference"
 
+    def pack_groups(self, weights: Iterable[Tensor], count: int, activation: Activation) -> Matrix:
+        stacked = torch.stack([weight.float() for weight in weights])
+        outputs = stacked.shape[1] // (2 if activation is Activation.SWIGLU else 1)
+        return Matrix(stacked, None, outputs, activation)
+
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
-        outputs = len(weight) // 2 if activation is Activation.SWIGLU else len(weight)
         bias = None if bias is None else bias.to(torch.float32, copy=True)
-        return Matrix(weight.to(torch.float32, copy=True), bias, outputs, activation)
+        return self.pack_groups([weight], 1, activation)._replace(bias=bias)
+
+    def weight_rows(self, matrix: Matrix, rows: Tensor) -> Tensor:
+        return matrix.weight[0, rows]
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        out = F.linear(x, matrix.weight, matrix.bias)
-        if matrix.activation is Activation.GELU_TANH:
-            out = F.gelu(out, approximate="tanh")
-        elif matrix.activation is Activation.SWIGLU:
-            gate, up = out.chunk(2, dim=-1)
-            out = F.silu(gate) * up
+        stretches = enumerate(x.chunk(len(matrix.weight), dim=1))
+        outputs = [_multiply(stretch, matrix, group) for group, stretch in stretches]
+        out = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
         return out if residual is None else out + residual
+
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> Routes:
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(dim=-1)
+        chosen = (scores if bias is None else scores + bias).topk(routing.active).indices
+        weights = scores.gather(1, chosen)
+        if routing.normalise:
+            weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
+        return Routes(chosen.int(), weights * routing.scale)
+
+    def experts(
+        self, x: Tensor, routes: Routes, up: Matrix, down: Matrix, residual: Tensor
+    ) -> Tensor:
+        out = residual.clone()
+        for expert in sorted(set(routes.chosen.flatten().tolist())):
+            tokens, choices = (routes.chosen == expert).nonzero(as_tuple=True)
+            outputs = _multiply(_multiply(x[tokens], up, expert), down, expert)
+            out.index_add_(0, tokens, outputs * routes.weights[tokens, choices, None])
+        return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return F.rms_norm(x, [x.shape[-1]], weight, epsilon)
@@ -78,31 +141,44 @@ class ReferenceKernels(Kernels):
 
     def new_kv_cache(self, blocks: int, heads: Heads) -> KVCache:
         shape = (blocks, BLOCK_TOKENS, heads.kv, heads.dim)
-        return KVCache(torch.empty(shape), torch.empty(shape))
+        return torch.empty(shape), torch.empty(shape)
 
     def paged_attention(
         self, qkv: Tensor, heads: Heads, rotation: Rotation, cache: KVCache, batch: PagedBatch
     ) -> Tensor:
         queries, new_keys, new_values = _split_heads(qkv, heads)
-        queries = _rotate(queries, rotation)
-        cache.keys.flatten(0, 1)[batch.slots] = _rotate(new_keys, rotation)
-        cache.values.flatten(0, 1)[batch.slots] = new_values
+        keys, values = cache
+        keys.flatten(0, 1)[batch.slots] = _rotate(new_keys, rotation)
+        values.flatten(0, 1)[batch.slots] = new_values
+        return _attend_paged(_rotate(queries, rotation), keys, values, batch)
 
-        outputs = []
-        spans = itertools.pairwise(batch.query_starts.tolist())
-        for (start, end), length, table in zip(
-            spans, batch.context_lengths.tolist(), batch.block_tables, strict=True
-        ):
-            blocks = table[: blocks_for(length)]
-            keys, values = (half[blocks].flatten(0, 1)[:length] for half in cache)
-            positions = torch.arange(length, device=qkv.device)
-            visible = positions <= positions[length - (end - start) :, None]
-            outputs.append(_attend(queries[start:end], keys, values, visible))
-        return torch.cat(outputs)
+    def segment_attention(
+        self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None = None
+    ) -> Tensor:
+        queries, keys, values = _split_heads(qkv, heads)
+        if rotation:
+            queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+        segments = (x.split_with_sizes(list(lengths)) for x in (queries, keys, values))
+        return torch.cat([_attend(*segment) for segment in zip(*segments, strict=True)])
 
-    def segment_attention(self, qkv: Tensor, heads: Heads, lengths: Sequence[int]) -> Tensor:
-        segments = qkv.split_with_sizes(list(lengths))
-        return torch.cat([_attend(*_split_heads(segment, heads)) for segment in segments])
+    def latent_attention(
+        self,
+        inputs: LatentInputs,
+        scale: float,
+        rotation: Rotation,
+        cache: KVCache,
+        batch: PagedBatch,
+    ) -> Tensor:
+        (tokens, rank), rope_dim = inputs.latents.shape, inputs.rope_keys.shape[1]
+
+        def joined(plain: Tensor, rope: Tensor) -> Tensor:
+            rotated = _rotate(rope.view(tokens, -1, rope_dim), rotation)
+            return torch.cat([plain.view(tokens, -1, rank), rotated], dim=-1)
+
+        keys = cache[0][:, :, None]  # one head
+        keys.flatten(0, 1)[batch.slots] = joined(inputs.latents, inputs.rope_keys)
+        queries = joined(inputs.queries, inputs.rope_queries)
+        return _attend_paged(queries, keys, keys[..., :rank], batch, scale)
 
     def sample(self, logits: Tensor, temperatures: Tensor, noise_keys: Tensor) -> Tensor:
         peaks = logits.amax(dim=-1)

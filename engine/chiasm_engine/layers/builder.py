@@ -55,6 +55,11 @@ class LayerBuilder:
     ) -> Linear:
         return partial(self.kernels.linear, matrix=self.kernels.pack(weight, bias, activation))
 
+    def linear_by_head(self, weights: Tensor) -> Linear:
+        """`[heads, outputs, inputs]`: each head's stretch of a row has a weight of its own."""
+        matrix = self.kernels.pack_groups(weights.unbind(), len(weights), Activation.IDENTITY)
+        return partial(self.kernels.linear, matrix=matrix)
+
     def rms_norm(self, name: str, width: int, epsilon: float) -> Norm:
         weight = self.floats(f"{name}.weight", width)
         return partial(self.kernels.rms_norm, weight=weight, epsilon=epsilon)

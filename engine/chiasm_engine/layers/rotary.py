@@ -1,5 +1,7 @@
 """Rotary position angles."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,11 +9,15 @@ from chiasm_engine.kernels.interface import Rotation
 
 
 class Rotary:
-    def __init__(self, dim: int, theta: float) -> None:
+    def __init__(self, dim: int, theta: float, sections: Sequence[int] | None = None) -> None:
+        """With `sections` (M-RoPE), consecutive runs of frequencies follow different axes."""
         self.pairs = dim // 2
         # In fp32, as the references compute them: a more exact angle would be a different one.
         self._frequencies = 1.0 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+        runs = torch.tensor(sections or [self.pairs])
+        self._axis_of_pair = torch.arange(len(runs)).repeat_interleave(runs)
 
     def __call__(self, positions: Tensor) -> Rotation:
-        angles = positions[:, None].float() * self._frequencies
+        """`positions` is `[tokens, axes]`."""
+        angles = positions.index_select(1, self._axis_of_pair).float() * self._frequencies
         return Rotation(angles.cos(), angles.sin())

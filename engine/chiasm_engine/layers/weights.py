@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -9,8 +10,34 @@ from torch import Tensor
 
 from chiasm_engine.errors import StartupError
 
+_MOST_MAPPED_BYTES = 32 << 20
 _STORED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ROUNDED_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class _Files:
+    """Tensors map their file. Opening it anew now and then lets the pages read so far go."""
+
+    def __init__(self, paths: Sequence[Path], rename: Callable[[str], str]) -> None:
+        self.places: dict[str, tuple[Path, str]] = {}
+        for path in paths:
+            try:
+                with safe_open(path, "pt") as file:
+                    self.places |= {rename(name): (path, name) for name in file.keys()}  # noqa: SIM118
+            except SafetensorError as error:
+                raise StartupError(f"cannot read {path}: {error}") from error
+        self._open: dict[Path, Any] = {}
+        self._mapped_bytes = 0
+
+    def read(self, name: str) -> Tensor:
+        path, stored_name = self.places[name]
+        if path not in self._open:
+            self._open[path] = safe_open(path, "pt")
+        tensor: Tensor = self._open[path].get_tensor(stored_name)
+        self._mapped_bytes += tensor.nbytes
+        if self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self._open, self._mapped_bytes = {}, 0
+        return tensor
 
 
 class Weights:
@@ -21,25 +48,11 @@ class Weights:
         self._rounded_type = _ROUNDED_TYPES.get(dtype)
 
     @classmethod
-    def from_files(cls, files: Sequence[Path], dtype: str) -> "Weights":
-        file_of: dict[str, Path] = {}
-        for path in files:
-            try:
-                with safe_open(path, "pt") as file:
-                    file_of |= dict.fromkeys(file.keys(), path)
-            except SafetensorError as error:
-                raise StartupError(f"cannot read {path}: {error}") from error
-
-        def read(name: str) -> Tensor:
-            # A mapping of its own, so that the file's pages leave memory with the tensor.
-            with safe_open(file_of[name], "pt") as file:
-                tensor: Tensor = file.get_tensor(name)
-                return tensor
-
-        return cls(file_of, read, dtype)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._names
+    def from_files(
+        cls, paths: Sequence[Path], rename: Callable[[str], str], dtype: str
+    ) -> "Weights":
+        files = _Files(paths, rename)
+        return cls(files.places, files.read, dtype)
 
     def matrix(self, name: str, *shape: int) -> Tensor:
         """In the type to keep it in. It may map the file, so callers keep only copies."""

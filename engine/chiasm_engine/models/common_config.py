@@ -33,13 +33,13 @@ class TextConfig(Struct, kw_only=True):
 
     @property
     def rope(self) -> dict[str, Any]:
-        given = {**(self.rope_scaling or {}), **(self.rope_parameters or {})}
+        given = {**(self.rope_parameters or {}), **(self.rope_scaling or {})}
         return {"rope_theta": self.rope_theta, **given}
 
     def decoder_shape(self, *, tied_head: bool) -> DecoderShape:
-        scaling = self.rope.get("rope_type", self.rope.get("type", "default"))
-        if scaling != "default":
-            raise StartupError(f"the rotary scaling {scaling!r} is not supported")
+        for key in ("type", "rope_type"):
+            if (scaling := self.rope.get(key, "default")) not in ("default", "mrope"):
+                raise StartupError(f"the rotary scaling {scaling!r} is not supported")
         heads = Heads(
             query=self.num_attention_heads,
             kv=self.num_key_value_heads or self.num_attention_heads,
@@ -66,3 +66,7 @@ class PixelConfig(Struct, kw_only=True):
     rescale_factor: float = 1 / 255
     do_rescale: Literal[True] = True
     do_normalize: Literal[True] = True
+
+    @property
+    def normalisation(self) -> tuple[float, Channels, Channels]:
+        return self.rescale_factor, self.image_mean, self.image_std

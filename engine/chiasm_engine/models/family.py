@@ -1,14 +1,15 @@
 """What a model family provides. Only `build_tower` may import torch: the router has none."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from PIL.Image import Image
 from tokenizers.pre_tokenizers import PreTokenizer
 
 from chiasm_engine.checkpoint import Checkpoint
-from chiasm_engine.protocol import Pixels
+from chiasm_engine.errors import InvalidRequestError
+from chiasm_engine.protocol import Grid, Pixels
 from chiasm_engine.shapes import DecoderShape, Size
 
 if TYPE_CHECKING:
@@ -17,13 +18,41 @@ if TYPE_CHECKING:
     from chiasm_engine.layers.builder import LayerBuilder
 
 
+_NO_VIDEO = "this model does not take video"
+
+# The upright RGB frames with these indices, in order. A picture is frame 0.
+ReadFrames = Callable[[range], Iterator[Image]]
+# What the numbers in a model's boxes and points are measured in.
+Coordinates = Literal["0-999", "0-1000", "processed_pixels"]
+
+
+class PlanContext(NamedTuple):
+    options: Any  # from the family's `merge_options`
+    min_pixels: int | None = None  # the part's own, which come first
+    max_pixels: int | None = None
+    pictures: int = 1  # in the whole conversation
+    clip_tokens: int = 1 << 30  # a clip's fair share of the context
+
+
+class ClipSampling(NamedTuple):
+    fps: float
+    max_frames: int
+
+
+class ClipTiming(NamedTuple):
+    frames: int
+    rate: float  # frame i is what is on screen at i / rate seconds
+    duration: float
+
+
 class Layout(NamedTuple):
     """How one item enters the prompt, decided from its header alone."""
 
-    text: str  # replaces the item's placeholder, and holds one placeholder for each embedding
+    text: str  # replaces the item's placeholder, and holds one placeholder for each chunk
     chunk_tokens: Sequence[int]
     processed_size: Size
     recipe: bytes  # all that `cut_pixels` and the tower need; it enters the cache key
+    grid: Grid | None = None
 
 
 class ChunkInput(NamedTuple):
@@ -40,15 +69,23 @@ class Tower(Protocol):
 
 
 class Family(ABC):
-    image_placeholder: ClassVar[str]
+    # The special tokens that embeddings stand in for.
+    placeholders: ClassVar[tuple[str, ...]]
+    # Tokens of its own template that a tokenizer file may not mark as special.
+    role_tokens: ClassVar[tuple[str, ...]] = ()
     # Special tokens that are part of the language: allowed in prompts and kept in answers.
     grounding_tokens: ClassVar[tuple[str, ...]] = ()
+    # What the chat template is given for a clip, to make it write one placeholder.
+    clip_entry: ClassVar[Mapping[str, str]] = {"type": "video"}
+    # For a family whose checkpoints have no template.
+    chat_template: ClassVar[str | None] = None
 
     vision_prefixes: ClassVar[tuple[str, ...]]
     decoder_name: ClassVar[str]
     head_name: ClassVar[str] = "lm_head"
 
     decoder_shape: DecoderShape
+    coordinates: Coordinates | None = None
     # Set where transformers splits text otherwise than the checkpoint's tokenizer.json says.
     pre_tokenizer: PreTokenizer | None = None
 
@@ -56,16 +93,31 @@ class Family(ABC):
     def __init__(self, checkpoint: Checkpoint) -> None: ...
 
     @abstractmethod
-    def check_options(self, options: Mapping[str, Any]) -> None:
-        """Raises InvalidRequestError for a processor option that would not be obeyed."""
+    def merge_options(self, server: Mapping[str, Any], request: Mapping[str, Any]) -> Any:
+        """The processor options in force, for `PlanContext`. The request's come first.
+
+        Raises InvalidRequestError for one that would not be obeyed.
+        """
 
     @abstractmethod
-    def plan_picture(self, size: Size, options: Mapping[str, Any]) -> Layout: ...
+    def plan_picture(self, size: Size, context: PlanContext) -> Layout: ...
+
+    def clip_sampling(self, context: PlanContext) -> ClipSampling:
+        """The defaults, for a request that names none."""
+        raise InvalidRequestError(_NO_VIDEO)
+
+    def plan_clip(self, size: Size, timing: ClipTiming, context: PlanContext) -> Layout:
+        raise InvalidRequestError(_NO_VIDEO)
 
     @staticmethod
     @abstractmethod
-    def cut_pixels(picture: Image, recipe: bytes, chunks: range) -> Iterator[Pixels]:
-        """Each chunk's pixels, from the upright RGB picture. Runs in a decoder process."""
+    def cut_pixels(read: ReadFrames, recipe: bytes, chunks: range) -> Iterator[Pixels]:
+        """Each chunk's pixels. Runs in a decoder process."""
+
+    @staticmethod
+    def rename_tensor(name: str) -> str:
+        """From any on-disk layout to the one that the family's code uses."""
+        return name
 
     @abstractmethod
     def build_tower(self, build: "LayerBuilder") -> Tower: ...

@@ -1,10 +1,18 @@
 """Finds a checkpoint's family by its `model_type`."""
 
 from chiasm_engine.errors import StartupError
+from chiasm_engine.models.deepseek_vl2.family import DeepseekVL2
 from chiasm_engine.models.family import Family
+from chiasm_engine.models.qwen_vl.family import QwenVL
 from chiasm_engine.models.smolvlm.family import SmolVLM
 
-FAMILIES: dict[str, type[Family]] = {"idefics3": SmolVLM, "smolvlm": SmolVLM}
+FAMILIES: dict[str, type[Family]] = {
+    "idefics3": SmolVLM,
+    "smolvlm": SmolVLM,
+    "qwen2_vl": QwenVL,
+    "qwen2_5_vl": QwenVL,
+    "deepseek_vl_v2": DeepseekVL2,
+}
 
 
 def family_class(model_type: object) -> type[Family]:

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from chiasm_engine.host import usable_cores
 from chiasm_engine.kernels.interface import Kernels
 from chiasm_engine.kernels.native.library import MISSING_WARNING, best_library
 from chiasm_engine.kernels.native.ops import NativeKernels
 from chiasm_engine.kernels.reference import ReferenceKernels
-from chiasm_engine.platforms.host import usable_cores
 
 Step = Callable[[], Tensor]
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from chiasm_engine.protocol import Embeddings
+from chiasm_engine.protocol import Embeddings, Grid
 from chiasm_engine.sampling import Sampling
 
 
@@ -11,6 +11,7 @@ class Admission(Struct, frozen=True):
     token_ids: list[int]  # the prompt, and what was generated before a preemption or a resume
     prompt_tokens: int
     sampling: Sampling
+    grids: list[tuple[int, Grid]] = []  # each with the position of its first token
 
 
 class Span(Struct, frozen=True):

@@ -4,6 +4,7 @@ import hashlib
 from array import array
 
 from chiasm_engine.protocol import FinishReason, GenerationRequest
+from chiasm_engine.scheduler.plan import Admission
 from chiasm_engine.scheduler.window import EmbeddingWindow
 
 
@@ -29,6 +30,13 @@ class Request:
         if generated and self.token_ids[-1] in self.spec.sampling.stop_token_ids:
             return "stop"
         return "length" if generated >= self.spec.sampling.max_tokens else None
+
+    def admission(self) -> Admission:
+        spec = self.spec
+        grids = [(item.chunks[0].start, item.grid) for item in spec.media if item.grid]
+        return Admission(
+            self.number, list(self.token_ids), len(spec.prompt_ids), spec.sampling, grids
+        )
 
     def block_hash(self, index: int) -> bytes:
         """Names a full block by all that comes before it and all that is in it.

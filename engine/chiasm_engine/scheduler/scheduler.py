@@ -19,7 +19,7 @@ from typing import NamedTuple
 from chiasm_engine.protocol import Embeddings, GenerationRequest
 from chiasm_engine.scheduler.blocks import BlockPool
 from chiasm_engine.scheduler.limits import Limits
-from chiasm_engine.scheduler.plan import Admission, Overlay, Span, StepPlan
+from chiasm_engine.scheduler.plan import Overlay, Span, StepPlan
 from chiasm_engine.scheduler.request import Request
 from chiasm_engine.shapes import blocks_for
 
@@ -155,10 +155,7 @@ class Scheduler:
         self.waiting.remove(request)
         bisect.insort(self.running, request, key=_age)
         request.blocks, request.computed = blocks, start
-        spec = request.spec
-        plan.admitted.append(
-            Admission(request.number, list(request.token_ids), len(spec.prompt_ids), spec.sampling)
-        )
+        plan.admitted.append(request.admission())
         self._schedule(plan, request)
         return True
 

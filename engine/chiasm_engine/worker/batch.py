@@ -11,6 +11,7 @@ from chiasm_engine.layers.decoder import Decoder
 from chiasm_engine.scheduler.limits import Limits
 from chiasm_engine.scheduler.plan import StepPlan
 from chiasm_engine.shapes import BLOCK_TOKENS, blocks_for
+from chiasm_engine.worker.positions import AXES
 from chiasm_engine.worker.sequence import SequenceState
 
 
@@ -24,7 +25,8 @@ class BatchBuffers:
         self._hidden = torch.empty(tokens, decoder.shape.width)
         self._rotation = torch.empty(2, tokens, decoder.rotary.pairs)
         self._token_ids = np.zeros(tokens, np.int64)
-        self._positions = np.zeros(tokens, np.int64)
+        self._indices = np.zeros(tokens, np.int64)  # of each token in its sequence
+        self._positions = np.zeros((tokens, AXES), np.int64)
         self._slots = np.zeros(tokens, np.int32)
         self._query_starts = np.zeros(sequences + 1, np.int32)
         self._context_lengths = np.zeros(sequences, np.int32)
@@ -35,13 +37,14 @@ class BatchBuffers:
         for index, (span, state) in enumerate(zip(plan.spans, states, strict=True)):
             rows = slice(row, row := row + span.end - span.start)
             self._token_ids[rows] = state.token_ids[span.start : span.end]
-            self._positions[rows] = range(span.start, span.end)
+            self._indices[rows] = range(span.start, span.end)
+            self._positions[rows] = state.positions.between(span.start, span.end)
             self._query_starts[index + 1] = row
             self._context_lengths[index] = span.end
             self._block_tables[index, : state.blocks] = state.block_table[: state.blocks]
 
         owners = np.repeat(np.arange(len(states)), np.diff(self._query_starts[: len(states) + 1]))
-        blocks, offsets = np.divmod(self._positions[:row], BLOCK_TOKENS)
+        blocks, offsets = np.divmod(self._indices[:row], BLOCK_TOKENS)
         self._slots[:row] = self._block_tables[owners, blocks] * BLOCK_TOKENS + offsets
         cos, sin = self._decoder.rotary(torch.from_numpy(self._positions[:row]))
         self._rotation[0, :row], self._rotation[1, :row] = cos, sin

@@ -4,12 +4,14 @@ import numpy as np
 
 from chiasm_engine.scheduler.plan import Admission
 from chiasm_engine.shapes import blocks_for
+from chiasm_engine.worker.positions import Positions
 
 
 class SequenceState:
     def __init__(self, admission: Admission) -> None:
         self.sampling = admission.sampling
         self.prompt_tokens = admission.prompt_tokens
+        self.positions = Positions(admission.grids)
         self.length = len(admission.token_ids)
         capacity = self.prompt_tokens + self.sampling.max_tokens
         self.token_ids = np.empty(capacity, np.int64)  # valid up to `length`

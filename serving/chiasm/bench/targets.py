@@ -7,11 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import aiohttp
-import grpc
 
-from chiasm.connection import explain_failure
-from chiasm.v1 import inference_pb2 as pb
-from chiasm.v1.inference_pb2_grpc import InferenceStub
+from chiasm.client.grpc_client import AsyncClient
+from chiasm.client.media import Image
 from chiasm_engine.errors import ChiasmError, one_line
 
 _TIMEOUT_SECONDS = 900
@@ -42,27 +40,20 @@ class Target(Protocol):
 class GrpcTarget:
     def __init__(self, address: str) -> None:
         self.name = address
-        self._channel = grpc.aio.insecure_channel(address)
-        self._server = InferenceStub(self._channel)
+        self._client = AsyncClient(address, timeout=_TIMEOUT_SECONDS)
 
     async def ask(self, question: Question) -> Trace:
-        parts = [pb.Part(image=pb.Image(data=question.photo))] if question.photo else []
-        request = pb.ChatRequest(
-            messages=[pb.Message(role="user", parts=[*parts, pb.Part(text=question.text)])],
-            sampling=pb.Sampling(temperature=0, max_tokens=question.tokens, ignore_eos=True),
-        )
-        trace = Trace()
-        try:
-            async for piece in self._server.ChatStream(request, timeout=_TIMEOUT_SECONDS):
-                trace.arrivals.append(time.perf_counter())
-                trace.prompt_tokens = piece.usage.prompt_tokens
-                trace.tokens = piece.usage.completion_tokens
-        except grpc.RpcError as error:
-            raise explain_failure(error, self.name) from error
+        trace, prompt = Trace(), [Image(question.photo)] if question.photo else []
+        async for piece in self._client.stream(
+            [*prompt, question.text], temperature=0, max_tokens=question.tokens, ignore_eos=True
+        ):
+            trace.arrivals.append(time.perf_counter())
+            trace.prompt_tokens = piece.usage.prompt_tokens
+            trace.tokens = piece.usage.completion_tokens
         return trace
 
     async def close(self) -> None:
-        await self._channel.close()
+        await self._client.close()
 
 
 class OpenAITarget:

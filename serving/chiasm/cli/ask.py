@@ -2,54 +2,49 @@
 
 import argparse
 import sys
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable
 
-from chiasm.connection import connect
-from chiasm.v1 import inference_pb2 as pb
-from chiasm_engine.errors import ChiasmError
+from chiasm.client.grpc_client import Client
+from chiasm.client.media import Image, Pdf, Video
+from chiasm.client.reply import Reply
 
 
-def print_answer(
-    address: str,
-    messages: Sequence[pb.Message],
-    sampling: pb.Sampling,
-    processor_options: Mapping[str, Any],
-    prefix: str = "",
-) -> None:
-    request = pb.ChatRequest(messages=messages, sampling=sampling)
-    request.mm_processor_kwargs.update(processor_options)
-    started = False
-    with connect(address) as server:
-        try:
-            for piece in server.ChatStream(request):
-                if text := piece.text if started else piece.text.lstrip():
-                    print(text if started else prefix + text, end="", flush=True)
-                    started = True
-        finally:
-            if started:
-                print()
-    if piece.finish_reason == pb.FINISH_REASON_LENGTH:
-        print(f"(cut off after {piece.usage.completion_tokens} tokens)", file=sys.stderr)
-
-
-def _read(name: str) -> bytes:
+def print_answer(pieces: Iterable[Reply]) -> tuple[str, Reply]:
+    """Returns the whole text, and the last piece."""
+    answer = ""
     try:
-        return Path(name).read_bytes()
-    except OSError as error:
-        raise ChiasmError(f"cannot read {name}: {error.strerror}") from error
+        for piece in pieces:
+            text = piece.text if answer else piece.text.lstrip()
+            print(text, end="", flush=True)
+            answer += text
+    finally:
+        if answer:
+            print()
+    if piece.finish_reason == "length":
+        print(f"(cut off after {piece.usage.completion_tokens} tokens)", file=sys.stderr)
+    return answer, piece
+
+
+def _media(kind: str, source: str, options: argparse.Namespace) -> Image | Video | Pdf:
+    limits = {"detail": options.detail, "max_pixels": options.max_pixels}
+    if kind == "video":
+        return Video(source, fps=options.fps, max_frames=options.max_frames, **limits)
+    if kind == "pdf":
+        return Pdf(source, pages=options.pages, dpi=options.dpi, **limits)
+    return Image(source, **limits)
 
 
 def run(options: argparse.Namespace) -> None:
-    parts = [pb.Part(image=pb.Image(data=_read(name))) for name in options.image]
-    try:
-        messages = [pb.Message(role="user", parts=[*parts, pb.Part(text=options.question)])]
-        if options.system:
-            messages.insert(0, pb.Message(role="system", parts=[pb.Part(text=options.system)]))
-        sampling = pb.Sampling(
-            max_tokens=options.max_tokens, temperature=options.temperature, seed=options.seed
+    media = [_media(kind, source, options) for kind, source in options.media]
+    messages = [{"role": "user", "content": [*media, options.question]}]
+    if options.system:
+        messages.insert(0, {"role": "system", "content": [options.system]})
+    with Client(options.address) as client:
+        pieces = client.stream(
+            messages,
+            max_tokens=options.max_tokens,
+            temperature=options.temperature,
+            seed=options.seed,
+            mm_processor_kwargs=options.mm_processor_kwargs,
         )
-    except ValueError as error:  # text that is not Unicode, or a number that is too large
-        raise ChiasmError(f"cannot send the question: {error}") from error
-    print_answer(options.address, messages, sampling, options.mm_processor_kwargs)
+        print_answer(pieces)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from chiasm.bench.report import Figures, table
 from chiasm.bench.targets import GrpcTarget, OpenAITarget, Target
 from chiasm.bench.workloads import WORKLOADS, Inputs, warm_up
-from chiasm.cli.main import DEFAULT_ADDRESS
+from chiasm.defaults import DEFAULT_ADDRESS
 from chiasm_engine.errors import ChiasmError
 
 

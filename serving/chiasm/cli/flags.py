@@ -46,7 +46,7 @@ def _value_type(name: str) -> inspect.Type:
 
 def help_text(name: str) -> str:
     default = FIELDS[name].default
-    if default is None or default is msgspec.NODEFAULT:
+    if default in (None, (), msgspec.NODEFAULT):
         return describe(name)
     return f"{describe(name)} Default: {str(default).lower()}."
 
@@ -60,6 +60,8 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
                 options["action"] = argparse.BooleanOptionalAction
             case inspect.DictType():
                 options |= {"type": mapping, "metavar": "JSON"}
+            case inspect.VarTupleType():
+                options |= {"action": "extend", "nargs": "+", "metavar": "HOST"}
             case inspect.LiteralType(values=values):
                 options["choices"] = values
             case inspect.IntType() | inspect.FloatType():

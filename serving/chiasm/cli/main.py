@@ -1,4 +1,5 @@
 import argparse
+import functools
 import importlib
 import importlib.metadata
 import re
@@ -8,14 +9,17 @@ from pathlib import Path
 from typing import NoReturn
 
 from chiasm.cli.flags import add_setting_flags, mapping
+from chiasm.defaults import DEFAULT_ADDRESS
 from chiasm_engine.errors import ChiasmError, one_line
-
-DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def _tagged(kind: str, source: str) -> tuple[str, str]:
+    return kind, source
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -38,13 +42,22 @@ def build_parser() -> argparse.ArgumentParser:
 
     ask = command("ask", "Ask a question, and stream the answer.")
     ask.add_argument("question")
-    ask.add_argument(
-        *("--image", "-i"),
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="A picture to show before the question. May be repeated.",
-    )
+    for kind in ("image", "video", "pdf"):
+        ask.add_argument(
+            f"--{kind}",
+            dest="media",
+            action="append",
+            default=[],
+            type=functools.partial(_tagged, kind),
+            metavar="FILE",
+            help="A file or URL to show before the question. May be repeated, in any order.",
+        )
+    ask.add_argument("--detail", choices=["auto", "low", "high"], help="The media's resolution.")
+    ask.add_argument("--max-pixels", type=int, metavar="N", help="For each picture or frame.")
+    ask.add_argument("--fps", type=float, metavar="N", help="Frames to take from each second.")
+    ask.add_argument("--max-frames", type=int, metavar="N", help="Most frames from each clip.")
+    ask.add_argument("--pages", metavar="RANGES", help="Pages of each PDF, such as 1-3,7.")
+    ask.add_argument("--dpi", type=float, metavar="N", help="The resolution to draw pages at.")
     ask.add_argument("--system", metavar="TEXT", help="A system message.")
     ask.add_argument("--max-tokens", type=int, default=512, metavar="N", help="Default: 512.")
     ask.add_argument("--temperature", type=float, default=0.0, metavar="T", help="Default: 0.")

@@ -12,14 +12,16 @@ from pathlib import Path
 import msgspec
 
 from chiasm.cli.ask import print_answer
-from chiasm.cli.main import DEFAULT_ADDRESS
-from chiasm.deployment.embedded import embedded_ray
+from chiasm.client.grpc_client import Client
+from chiasm.defaults import DEFAULT_ADDRESS
+from chiasm.deployment.embedded import embedded_ray, wait_while_ray_lives
 from chiasm.fronts.ports import address, check_ports
 from chiasm.samples import PHOTO
 from chiasm.settings import FIELDS, Settings, settings_from
 from chiasm.settings_file import read_settings_file
-from chiasm.v1 import inference_pb2 as pb
+from chiasm.sources.reader import UrlReader
 from chiasm_engine.errors import ChiasmError, InvalidRequestError, StartupError
+from chiasm_engine.inputs.media_options import split_options
 from chiasm_engine.kernels.native.library import MISSING_WARNING, best_library
 from chiasm_engine.model import Model
 from chiasm_engine.scheduler.limits import limits_for
@@ -40,20 +42,26 @@ def _check_model(settings: Settings) -> None:
     """Finds what the replicas would refuse, before the weights are downloaded."""
     model = Model(settings.model, weights=False)
     limits_for(settings.language, model.family.decoder_shape, model.max_len)
+    UrlReader(settings.sources)
     try:
-        model.family.check_options(settings.intake.mm_processor_kwargs)
+        split_options(model.family, settings.intake.mm_processor_kwargs, {})
     except InvalidRequestError as error:
         raise StartupError(str(error)) from error
 
 
 def _with_local_model(settings: Settings) -> Settings:
     """Downloads once, here, so that every replica loads the same files without the network."""
-    checkpoint = Model(settings.model).checkpoint
-    checkpoint.digest()  # refuses missing and truncated weights
+    model = Model(settings.model)
+    model.checkpoint.digest()  # refuses missing and truncated weights
     replace, name = msgspec.structs.replace, settings.front.served_model_name
     return replace(
         settings,
-        model=replace(settings.model, model=str(checkpoint.folder), revision=None),
+        model=replace(
+            settings.model,
+            model=str(model.checkpoint.folder),
+            revision=None,
+            max_model_len=model.max_len,
+        ),
         front=replace(settings.front, served_model_name=name or settings.model.model),
     )
 
@@ -61,13 +69,12 @@ def _with_local_model(settings: Settings) -> Settings:
 def _demonstrate(settings: Settings) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.front.host, settings.front.host)
     target = address(host, settings.front.grpc_port)
-    print(f"\nPhoto: {PHOTO}\nQuestion: {_DEMO_QUESTION}\nAnswer:", end="", flush=True)
-    parts = [pb.Part(image=pb.Image(data=PHOTO.read_bytes())), pb.Part(text=_DEMO_QUESTION)]
-    sampling = pb.Sampling(temperature=0, max_tokens=96)
+    print(f"\nPhoto: {PHOTO}\nQuestion: {_DEMO_QUESTION}\nAnswer: ", end="", flush=True)
     try:
-        print_answer(target, [pb.Message(role="user", parts=parts)], sampling, {}, prefix=" ")
+        with Client(target) as client:
+            print_answer(client.stream([PHOTO, _DEMO_QUESTION], temperature=0, max_tokens=96))
     except ChiasmError as error:
-        print(f" failed: {error}")
+        print(f"failed: {error}")
 
     program = "chiasm" if shutil.which("chiasm") == sys.argv[0] else sys.argv[0]
     command = [sys.executable, "-m", "chiasm"] if Path(program).suffix == ".py" else [program]
@@ -87,6 +94,8 @@ def run(options: argparse.Namespace) -> None:
         say(f"Warning: {MISSING_WARNING}")
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
 
     say(f"Fetching {settings.model.model}")
     settings = _with_local_model(settings)
@@ -94,15 +103,15 @@ def run(options: argparse.Namespace) -> None:
     with embedded_ray() as folder:
         from chiasm.deployment.application import RunningApplication
 
-        say("Starting replicas and loading weights")
+        context = settings.model.max_model_len
+        say(f"Starting replicas and loading weights, for a context of {context} tokens")
         application = RunningApplication(settings, folder, lambda role: say(f"  {role} started"))
         with contextlib.suppress(KeyboardInterrupt):
             grpc, http = (address(front.host, port) for port in (front.grpc_port, front.http_port))
             say(f"Ready: gRPC at {grpc}, HTTP at http://{http}/v1. Ctrl-C stops the server.")
             if options.demo:
                 _demonstrate(settings)
-            while True:
-                signal.pause()
+            wait_while_ray_lives(folder)
         with contextlib.suppress(KeyboardInterrupt):
             say("Finishing open requests. Ctrl-C again stops at once.")
             application.drain()

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from chiasm.connection import connect
+from chiasm.client.grpc_client import Client
 from chiasm.v1 import inference_pb2 as pb
 
 _TIMEOUT_SECONDS = 30
@@ -15,8 +15,8 @@ def _stats(replica: pb.Replica) -> dict[str, float]:
 
 
 def run(options: argparse.Namespace) -> None:
-    with connect(options.address) as server:
-        status = server.GetStatus(pb.StatusRequest(), timeout=_TIMEOUT_SECONDS)
+    with Client(options.address, timeout=_TIMEOUT_SECONDS) as client:
+        status = client.status()
     if options.json:
         replicas = [
             {"role": r.role, "pid": r.pid, "id": r.id, **_stats(r)} for r in status.replicas

@@ -5,30 +5,24 @@ import logging
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
+from chiasm.deployment import janitor
 from chiasm.deployment.environment import embedded_environment
-from chiasm_engine.platforms.host import usable_cores
+from chiasm_engine.errors import ChiasmError
+from chiasm_engine.host import usable_cores
 
 _OBJECT_STORE_BYTES = 2 << 30
 # Ray's sockets lie this far below its folder, and a socket's path holds about 104 bytes.
 _LONGEST_TEMP_PATH = 20
-
-
-def _own_descendants() -> list[psutil.Process]:
-    return psutil.Process().children(recursive=True)
-
-
-def _end(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs(processes, timeout=1)
 
 
 @contextlib.contextmanager
@@ -41,6 +35,8 @@ def embedded_ray() -> Iterator[Path]:
         tempfile.mkdtemp("", "chiasm-", "/tmp" if len(parent) > _LONGEST_TEMP_PATH else parent)
     )
     os.environ.update(embedded_environment(folder))
+    watch = [sys.executable, "-P", "-m", janitor.__name__, str(os.getpid()), str(folder)]
+    watcher = subprocess.Popen(watch, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
     import ray
 
     keep_logs = False
@@ -63,10 +59,25 @@ def embedded_ray() -> Iterator[Path]:
         keep_logs = True
         raise
     finally:
-        descendants = _own_descendants()  # listed first: an orphan is no longer ours to find
+        descendants = psutil.Process().children(recursive=True)  # before any is an orphan
         try:
             ray.shutdown()
         finally:
-            _end(descendants)
+            janitor.end(descendants)
+            watcher.communicate()
             if not keep_logs:
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def wait_while_ray_lives(folder: Path) -> NoReturn:
+    """Serve replaces dead replicas, but nothing replaces these two."""
+    vital = {
+        p.name(): p for p in psutil.Process().children() if p.name() in ("raylet", "gcs_server")
+    }
+    while True:
+        time.sleep(0.5)
+        for name, process in vital.items():
+            if not process.is_running() or process.status() == psutil.STATUS_ZOMBIE:
+                raise ChiasmError(
+                    f"Ray's {name} died; the logs are in {folder}/session_latest/logs"
+                )

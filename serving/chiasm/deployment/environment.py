@@ -5,7 +5,7 @@ import secrets
 import site
 from pathlib import Path
 
-from chiasm_engine.platforms.host import usable_cores
+from chiasm_engine.host import usable_cores
 
 # The parts of RAY_SERVE_THROUGHPUT_OPTIMIZED that suit us: one event loop a replica, and no logging
 # on the way of a token. Not its direct ingress (the router has servers of its own), nor its gRPC

@@ -23,7 +23,11 @@ class StoredMedia(NamedTuple):
         return data
 
 
+def _put(media: Sequence[bytes]) -> list[StoredMedia]:
+    distinct = {id(data): data for data in media}  # a document's pages share their bytes
+    stored = {key: StoredMedia(ray.put(data)) for key, data in distinct.items()}
+    return [stored[id(data)] for data in media]
+
+
 async def store(media: Sequence[bytes]) -> list[StoredMedia]:
-    if not media:
-        return []
-    return await asyncio.to_thread(lambda: [StoredMedia(ray.put(data)) for data in media])
+    return await asyncio.to_thread(_put, media) if media else []

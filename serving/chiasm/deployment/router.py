@@ -14,6 +14,7 @@ from chiasm.deployment.streams import StreamingMethod
 from chiasm.router.replies import FleetStatus, ReplicaStatus
 from chiasm.router.service import ChatService
 from chiasm.settings import Settings
+from chiasm.sources.reader import UrlReader
 from chiasm_engine.inputs.decoding.pool import DecoderPool
 from chiasm_engine.inputs.intake import Intake
 from chiasm_engine.model import Model
@@ -52,7 +53,9 @@ class RouterReplica:
             self._wanted.append((encoders, fleet.encoder_replicas))
         with starting():
             model = Model(settings.model)
-            intake = Intake(model, DecoderPool(settings.decoder), settings.intake)
+            intake = Intake(
+                model, DecoderPool(settings.decoder), UrlReader(settings.sources), settings.intake
+            )
             name = front.served_model_name or settings.model.model
             self._service = ChatService(intake, self._generate, name, model.max_len)
             self._grpc = await start_grpc(self._service, self.status, front)

@@ -44,6 +44,12 @@ def streamed(
     return respond
 
 
+def _cancel(response: Any, taken: asyncio.Task[None]) -> None:
+    if not taken.cancelled():
+        taken.exception()  # nobody is left to hear of it
+    response.cancel()
+
+
 class StreamingMethod:
     """The caller's side."""
 
@@ -54,9 +60,10 @@ class StreamingMethod:
 
     async def __call__(self, *arguments: Any) -> AsyncGenerator[Any, None]:
         response = self._handle.remote(*arguments)
+        taken = asyncio.create_task(self._until_taken(response))
         ended = False
         try:
-            await asyncio.wait_for(anext(response), self._wait_seconds)
+            await asyncio.shield(taken)
             async for item in response:
                 if isinstance(item, Failure):
                     raise _ERROR_KINDS[item.kind](item.message)
@@ -69,5 +76,10 @@ class StreamingMethod:
         except (ray.exceptions.RayError, RayServeException) as error:
             raise ReplicaLostError(f"the {self._role} replica was lost") from error
         finally:
-            if not ended:
-                response.cancel()  # or the replica would carry on
+            if not ended:  # or the replica would carry on
+                # Not sooner: Serve loses a cancellation that comes just as it assigns the call.
+                taken.add_done_callback(functools.partial(_cancel, response))
+
+    async def _until_taken(self, response: Any) -> None:
+        async with asyncio.timeout(self._wait_seconds):
+            await anext(response)

@@ -4,11 +4,21 @@ from typing import Any
 
 import msgspec
 from google.protobuf import json_format, struct_pb2
+from google.protobuf.message import Message as ProtoMessage
 
 from chiasm.router.replies import FleetStatus, Logprob, Piece
+from chiasm.router.service import ChatService
 from chiasm.v1 import inference_pb2 as pb
 from chiasm_engine.errors import InvalidRequestError
-from chiasm_engine.inputs.conversation import ChatRequest, Message, Part, Picture
+from chiasm_engine.inputs.conversation import (
+    ChatRequest,
+    Clip,
+    Document,
+    Message,
+    Part,
+    Picture,
+    check_part_count,
+)
 
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
@@ -27,24 +37,46 @@ def _options(options: struct_pb2.Struct, label: str) -> dict[str, Any]:
         raise InvalidRequestError(f"{label}: numbers must be finite") from error
 
 
+def _set_fields(message: ProtoMessage) -> dict[str, Any]:
+    return {f.name: list(value) if f.is_repeated else value for f, value in message.ListFields()}
+
+
+def _media_fields(media: pb.Image | pb.Video | pb.Pdf, label: str) -> dict[str, Any]:
+    fields = _set_fields(media) | _set_fields(media.resolution)
+    fields.pop("resolution", None)
+    sources = [fields.pop(name) for name in ("data", "url", "frames") if name in fields]
+    if len(sources) > 1:
+        raise InvalidRequestError(f"{label}: a clip is a file or a list of frames, not both")
+    source = sources[0] if sources else b""
+    if isinstance(source, list):
+        if any(frame.HasField("resolution") for frame in source):
+            raise InvalidRequestError(f"{label}: set the resolution on the clip, not on its frames")
+        source = [frame.url or frame.data for frame in source]
+    return {"source": source, "label": label, **fields}
+
+
 def _part(part: pb.Part, label: str) -> Part:
     match part.WhichOneof("content"):
         case "text":
             return part.text
         case "image":
-            return Picture(part.image.url or part.image.data, label)
+            return Picture(**_media_fields(part.image, label))
+        case "video":
+            return Clip(**_media_fields(part.video, label))
+        case "pdf":
+            return Document(**_media_fields(part.pdf, label))
     raise InvalidRequestError(f"{label}: the part is empty, or of a kind that is not supported")
 
 
 def chat_request(request: pb.ChatRequest) -> ChatRequest:
+    check_part_count(count := len(request.messages))
+    check_part_count(count := count + sum(len(message.parts) for message in request.messages))
+    check_part_count(count + sum(len(p.video.frames) for m in request.messages for p in m.parts))
     messages = [
         Message(m.role, [_part(p, f"messages[{i}].parts[{j}]") for j, p in enumerate(m.parts)])
         for i, m in enumerate(request.messages)
     ]
-    sampling = {
-        field.name: list(value) if field.is_repeated else value
-        for field, value in request.sampling.ListFields()
-    }
+    sampling = _set_fields(request.sampling)
     options = _options(request.mm_processor_kwargs, "mm_processor_kwargs")
     return ChatRequest(messages, sampling, options, request.cache_salt)
 
@@ -79,3 +111,9 @@ def chat_reply(piece: Piece, *, token_ids: bool) -> pb.ChatReply:
 def status_reply(model: str, status: FleetStatus) -> pb.Status:
     replicas = (pb.Replica(**msgspec.structs.asdict(replica)) for replica in status.replicas)
     return pb.Status(model=model, healthy=status.healthy, replicas=replicas)
+
+
+async def answer(service: ChatService, request: pb.ChatRequest) -> pb.ChatReply:
+    service.check_model(request.model)
+    whole = await service.complete(chat_request(request))
+    return chat_reply(whole, token_ids=request.return_token_ids)

@@ -47,9 +47,7 @@ class _Inference(inference_pb2_grpc.InferenceServicer):
 
     async def Chat(self, request: pb.ChatRequest, context: Context) -> pb.ChatReply:
         async with _as_status(context):
-            self._service.check_model(request.model)
-            whole = await self._service.complete(grpc_messages.chat_request(request))
-            return grpc_messages.chat_reply(whole, token_ids=request.return_token_ids)
+            return await grpc_messages.answer(self._service, request)
 
     async def ChatStream(self, request: pb.ChatRequest, context: Context) -> None:  # type: ignore[override]
         # Written rather than yielded: gRPC would leave a cancelled call's generator unclosed.

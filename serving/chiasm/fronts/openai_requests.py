@@ -3,8 +3,9 @@
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta
 
+from chiasm.fronts.openai_parts import Body, Part, conversation_part, count_parts
 from chiasm_engine.errors import InvalidRequestError
 from chiasm_engine.inputs import conversation
 from chiasm_engine.validation import explain
@@ -13,26 +14,9 @@ from chiasm_engine.validation import explain
 NoEntries = Annotated[list[Any], Meta(max_length=0)] | None
 
 
-class _Body(Struct, forbid_unknown_fields=True):
-    pass
-
-
-class TextPart(_Body, tag="text"):
-    text: str
-
-
-class ImageUrl(_Body):
-    url: str
-    detail: Literal["auto"] | None = None
-
-
-class ImagePart(_Body, tag="image_url"):
-    image_url: ImageUrl | str
-
-
-class Message(_Body):
+class Message(Body):
     role: str
-    content: str | list[TextPart | ImagePart] | None = None
+    content: str | list[Part] | None = None
     name: str | None = None  # no supported template shows it
     # Clients send an earlier reply back as they received it.
     refusal: None = None
@@ -42,16 +26,16 @@ class Message(_Body):
     tool_calls: NoEntries = None
 
 
-class StreamOptions(_Body):
+class StreamOptions(Body):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
 
 
-class TextFormat(_Body):
+class TextFormat(Body):
     type: Literal["text"]
 
 
-class ChatBody(_Body):
+class ChatBody(Body):
     messages: list[Message]
     model: str | None = None
     stream: bool | None = None
@@ -107,22 +91,19 @@ def parse_chat(body: bytes | bytearray) -> ChatBody:
         raise InvalidRequestError("the body is not UTF-8, or is nested too deeply") from error
 
 
-def _part(part: TextPart | ImagePart, label: str) -> conversation.Part:
-    if isinstance(part, TextPart):
-        return part.text
-    url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
-    return conversation.Picture(url, label)
-
-
 def _message(message: Message, label: str) -> conversation.Message:
     role = "system" if message.role == "developer" else message.role
     if isinstance(message.content, str):
         return conversation.Message(role, [message.content])
     parts = enumerate(message.content or ())
-    return conversation.Message(role, [_part(p, f"{label}.content[{i}]") for i, p in parts])
+    return conversation.Message(
+        role, [conversation_part(p, f"{label}.content[{i}]") for i, p in parts]
+    )
 
 
 def chat_request(body: ChatBody) -> conversation.ChatRequest:
+    conversation.check_part_count(len(body.messages))
+    conversation.check_part_count(sum(1 + count_parts(m.content) for m in body.messages))
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs: it needs logprobs to be true")
     sampling = {name: getattr(body, name) for name in _SAMPLING_FIELDS}

@@ -61,8 +61,5 @@ class Answer:
             completion_tokens=len(self._token_ids),
             cached_tokens=report.cached_tokens,
             timings=Timings(*(round(1000 * stage, 1) for stage in seconds)),
-            media=[
-                MediaReport(m.original_size, m.layout.processed_size, sum(m.layout.chunk_tokens))
-                for m in self._prepared.media
-            ],
+            media=[MediaReport.of(item) for item in self._prepared.media],
         )

@@ -6,7 +6,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from chiasm_engine.protocol import FinishReason
+from chiasm_engine.inputs.media_planner import PlannedMedia
+from chiasm_engine.protocol import FinishReason, PdfPage
 from chiasm_engine.shapes import Size
 
 Role = Literal["router", "encoder", "language"]
@@ -32,9 +33,21 @@ class MediaReport(Struct, frozen=True):
     original_size: Size
     processed_size: Size
     tokens: int
+    frame_times: Sequence[float] | None = None
+    page: int | None = None
+    coordinates: str | None = None
+
+    @classmethod
+    def of(cls, item: PlannedMedia) -> "MediaReport":
+        page = item.selection.index + 1 if isinstance(item.selection, PdfPage) else None
+        sizes, tokens = (
+            (item.original_size, item.layout.processed_size),
+            sum(item.layout.chunk_tokens),
+        )
+        return cls(*sizes, tokens, item.frame_times, page, item.coordinates)
 
     def as_json(self) -> dict[str, Any]:
-        fields = msgspec.structs.asdict(self).items()
+        fields = ((k, v) for k, v in msgspec.structs.asdict(self).items() if v is not None)
         return {key: value._asdict() if isinstance(value, Size) else value for key, value in fields}
 
 

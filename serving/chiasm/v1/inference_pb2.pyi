@@ -128,23 +128,35 @@ class Part(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
+    VIDEO_FIELD_NUMBER: _builtins.int
+    PDF_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Always read as text, even where it spells one of the model's control tokens."""
     @_builtins.property
     def image(self) -> Global___Image:
         """A picture."""
 
+    @_builtins.property
+    def video(self) -> Global___Video:
+        """A clip."""
+
+    @_builtins.property
+    def pdf(self) -> Global___Pdf:
+        """A document, whose pages become pictures."""
+
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         image: Global___Image | None = ...,
+        video: Global___Video | None = ...,
+        pdf: Global___Pdf | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "image", b"image", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "image", b"image", "pdf", b"pdf", "text", b"text", "video", b"video"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "image", b"image", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "image", b"image", "pdf", b"pdf", "text", b"text", "video", b"video"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["text", "image"]  # noqa: Y015
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["text", "image", "video", "pdf"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
 
@@ -158,25 +170,180 @@ class Image(_message.Message):
 
     DATA_FIELD_NUMBER: _builtins.int
     URL_FIELD_NUMBER: _builtins.int
+    RESOLUTION_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The file."""
     url: _builtins.str
-    """A data URL."""
+    """A data URL, or an http(s) or file URL that the server allows."""
+    @_builtins.property
+    def resolution(self) -> Global___Resolution:
+        """The size at which the model sees it."""
+
     def __init__(
         self,
         *,
         data: _builtins.bytes = ...,
         url: _builtins.str = ...,
+        resolution: Global___Resolution | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "resolution", b"resolution", "source", b"source", "url", b"url"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "resolution", b"resolution", "source", b"source", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
 Global___Image: _TypeAlias = Image  # noqa: Y015
+
+@_typing.final
+class Resolution(_message.Message):
+    """Bounds on the area at which the model sees one picture, page or frame, as far as it can obey."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DETAIL_FIELD_NUMBER: _builtins.int
+    MIN_PIXELS_FIELD_NUMBER: _builtins.int
+    MAX_PIXELS_FIELD_NUMBER: _builtins.int
+    detail: _builtins.str
+    """"low" is short for a max_pixels of 512 * 512. "auto" and "high" change nothing."""
+    min_pixels: _builtins.int
+    """In pixels."""
+    max_pixels: _builtins.int
+    """In pixels."""
+    def __init__(
+        self,
+        *,
+        detail: _builtins.str | None = ...,
+        min_pixels: _builtins.int | None = ...,
+        max_pixels: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_detail", b"_detail", "_max_pixels", b"_max_pixels", "_min_pixels", b"_min_pixels", "detail", b"detail", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_detail", b"_detail", "_max_pixels", b"_max_pixels", "_min_pixels", b"_min_pixels", "detail", b"detail", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__detail: _TypeAlias = _typing.Literal["detail"]  # noqa: Y015
+    _WhichOneofArgType__detail: _TypeAlias = _typing.Literal["_detail", b"_detail"]  # noqa: Y015
+    _WhichOneofReturnType__max_pixels: _TypeAlias = _typing.Literal["max_pixels"]  # noqa: Y015
+    _WhichOneofArgType__max_pixels: _TypeAlias = _typing.Literal["_max_pixels", b"_max_pixels"]  # noqa: Y015
+    _WhichOneofReturnType__min_pixels: _TypeAlias = _typing.Literal["min_pixels"]  # noqa: Y015
+    _WhichOneofArgType__min_pixels: _TypeAlias = _typing.Literal["_min_pixels", b"_min_pixels"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__detail) -> _WhichOneofReturnType__detail | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_pixels) -> _WhichOneofReturnType__max_pixels | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_pixels) -> _WhichOneofReturnType__min_pixels | None: ...
+
+Global___Resolution: _TypeAlias = Resolution  # noqa: Y015
+
+@_typing.final
+class Video(_message.Message):
+    """A clip in MP4, MOV, WebM, Matroska, MPEG-TS or GIF, or a list of frames."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    RESOLUTION_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
+    FPS_FIELD_NUMBER: _builtins.int
+    MAX_FRAMES_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """The file."""
+    url: _builtins.str
+    """As for an image."""
+    fps: _builtins.float
+    """Frames to take from each second. Default: mm_processor_kwargs.fps, or the model's."""
+    max_frames: _builtins.int
+    """If fps gives more frames than this, this many are spread evenly over the clip."""
+    @_builtins.property
+    def resolution(self) -> Global___Resolution:
+        """The size at which the model sees each frame."""
+
+    @_builtins.property
+    def frames(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
+        """Pictures that follow each other at `fps`. Their own resolutions must be unset."""
+
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        url: _builtins.str = ...,
+        resolution: Global___Resolution | None = ...,
+        frames: _abc.Iterable[Global___Image] | None = ...,
+        fps: _builtins.float | None = ...,
+        max_frames: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_fps", b"_fps", "_max_frames", b"_max_frames", "data", b"data", "fps", b"fps", "max_frames", b"max_frames", "resolution", b"resolution", "source", b"source", "url", b"url"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fps", b"_fps", "_max_frames", b"_max_frames", "data", b"data", "fps", b"fps", "frames", b"frames", "max_frames", b"max_frames", "resolution", b"resolution", "source", b"source", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__fps: _TypeAlias = _typing.Literal["fps"]  # noqa: Y015
+    _WhichOneofArgType__fps: _TypeAlias = _typing.Literal["_fps", b"_fps"]  # noqa: Y015
+    _WhichOneofReturnType__max_frames: _TypeAlias = _typing.Literal["max_frames"]  # noqa: Y015
+    _WhichOneofArgType__max_frames: _TypeAlias = _typing.Literal["_max_frames", b"_max_frames"]  # noqa: Y015
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__fps) -> _WhichOneofReturnType__fps | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_frames) -> _WhichOneofReturnType__max_frames | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Video: _TypeAlias = Video  # noqa: Y015
+
+@_typing.final
+class Pdf(_message.Message):
+    """A PDF."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    RESOLUTION_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    DPI_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """The file."""
+    url: _builtins.str
+    """As for an image."""
+    pages: _builtins.str
+    """Counted from 1, such as "1-3,7,9-". Default: all."""
+    dpi: _builtins.float
+    """The resolution at which pages are drawn. Default: 144."""
+    @_builtins.property
+    def resolution(self) -> Global___Resolution:
+        """The size at which the model sees each page."""
+
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        url: _builtins.str = ...,
+        resolution: Global___Resolution | None = ...,
+        pages: _builtins.str | None = ...,
+        dpi: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dpi", b"_dpi", "_pages", b"_pages", "data", b"data", "dpi", b"dpi", "pages", b"pages", "resolution", b"resolution", "source", b"source", "url", b"url"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dpi", b"_dpi", "_pages", b"_pages", "data", b"data", "dpi", b"dpi", "pages", b"pages", "resolution", b"resolution", "source", b"source", "url", b"url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__dpi: _TypeAlias = _typing.Literal["dpi"]  # noqa: Y015
+    _WhichOneofArgType__dpi: _TypeAlias = _typing.Literal["_dpi", b"_dpi"]  # noqa: Y015
+    _WhichOneofReturnType__pages: _TypeAlias = _typing.Literal["pages"]  # noqa: Y015
+    _WhichOneofArgType__pages: _TypeAlias = _typing.Literal["_pages", b"_pages"]  # noqa: Y015
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dpi) -> _WhichOneofReturnType__dpi | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pages) -> _WhichOneofReturnType__pages | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Pdf: _TypeAlias = Pdf  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
@@ -496,8 +663,17 @@ class MediaReport(_message.Message):
     ORIGINAL_SIZE_FIELD_NUMBER: _builtins.int
     PROCESSED_SIZE_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    FRAME_TIMES_FIELD_NUMBER: _builtins.int
+    PAGE_FIELD_NUMBER: _builtins.int
+    COORDINATES_FIELD_NUMBER: _builtins.int
     tokens: _builtins.int
     """The prompt positions that its embeddings fill."""
+    page: _builtins.int
+    """For a page of a PDF: its number, counted from 1."""
+    coordinates: _builtins.str
+    """What the numbers in the model's boxes mean: "0-999" or "0-1000" across the picture, or
+    "processed_pixels". Empty for a model that draws none.
+    """
     @_builtins.property
     def original_size(self) -> Global___Size:
         """After turning it upright."""
@@ -506,16 +682,23 @@ class MediaReport(_message.Message):
     def processed_size(self) -> Global___Size:
         """After the processor's resizing."""
 
+    @_builtins.property
+    def frame_times(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """For a clip: the moments that were shown, in seconds from its first frame."""
+
     def __init__(
         self,
         *,
         original_size: Global___Size | None = ...,
         processed_size: Global___Size | None = ...,
         tokens: _builtins.int = ...,
+        frame_times: _abc.Iterable[_builtins.float] | None = ...,
+        page: _builtins.int = ...,
+        coordinates: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["original_size", b"original_size", "processed_size", b"processed_size"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["original_size", b"original_size", "processed_size", b"processed_size", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["coordinates", b"coordinates", "frame_times", b"frame_times", "original_size", b"original_size", "page", b"page", "processed_size", b"processed_size", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceStub:
-    """Answers conversations about pictures.
+    """Answers conversations about pictures, clips and documents.
 
     A call can end with INVALID_ARGUMENT (the message names the part and the cause), NOT_FOUND (an
     unknown model), RESOURCE_EXHAUSTED (a message over --max-request-bytes), UNAVAILABLE (worth a
@@ -62,7 +62,7 @@ class InferenceStub:
 
 
 class InferenceServicer:
-    """Answers conversations about pictures.
+    """Answers conversations about pictures, clips and documents.
 
     A call can end with INVALID_ARGUMENT (the message names the part and the cause), NOT_FOUND (an
     unknown model), RESOURCE_EXHAUSTED (a message over --max-request-bytes), UNAVAILABLE (worth a
@@ -130,7 +130,7 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference:
-    """Answers conversations about pictures.
+    """Answers conversations about pictures, clips and documents.
 
     A call can end with INVALID_ARGUMENT (the message names the part and the cause), NOT_FOUND (an
     unknown model), RESOURCE_EXHAUSTED (a message over --max-request-bytes), UNAVAILABLE (worth a

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceStub:
-    """Answers conversations about pictures.
+    """Answers conversations about pictures, clips and documents.
 
     A call can end with INVALID_ARGUMENT (the message names the part and the cause), NOT_FOUND (an
     unknown model), RESOURCE_EXHAUSTED (a message over --max-request-bytes), UNAVAILABLE (worth a
@@ -51,7 +51,7 @@ class InferenceStub:
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
-    """Answers conversations about pictures.
+    """Answers conversations about pictures, clips and documents.
 
     A call can end with INVALID_ARGUMENT (the message names the part and the cause), NOT_FOUND (an
     unknown model), RESOURCE_EXHAUSTED (a message over --max-request-bytes), UNAVAILABLE (worth a
@@ -71,7 +71,7 @@ class InferenceAsyncStub(InferenceStub):
     """Describes the model and every replica."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
-    """Answers conversations about pictures.
+    """Answers conversations about pictures, clips and documents.
 
     A call can end with INVALID_ARGUMENT (the message names the part and the cause), NOT_FOUND (an
     unknown model), RESOURCE_EXHAUSTED (a message over --max-request-bytes), UNAVAILABLE (worth a

@@ -8,6 +8,9 @@ import struct
 
 from msgspec import Struct
 
+from chiasm_engine.errors import InvalidRequestError
+from chiasm_engine.models.family import ClipTiming
+from chiasm_engine.protocol import Selection
 from chiasm_engine.shapes import Size
 
 FRAME_HEADER = struct.Struct("<QQ")
@@ -18,18 +21,43 @@ class Message(Struct, frozen=True, tag=True):
 
 
 class ProbePicture(Message, frozen=True):
+    pixel_limit: int
+
+
+class ProbePdf(Message, frozen=True):
+    pixel_limit: int
+    ranges: list[tuple[int, int | None]]
+    dpi: float
+    page_limit: int
+
+
+class ProbeVideo(Message, frozen=True):
+    pixel_limit: int
+    fps: float
+    max_frames: int  # the caller's cap, which thins the frames out
+    frame_limit: int  # the server's, which refuses
+
+
+class ProbeClip(ProbeVideo, frozen=True):
+    pass
+
+
+class ProbeFrames(ProbeVideo, frozen=True):
     pass
 
 
 class CutPixels(Message, frozen=True):
     model_type: str
+    selection: Selection
     recipe: bytes
     first_chunk: int
     end_chunk: int
 
 
-class PictureHeader(Message, frozen=True):
+class Header(Message, frozen=True):
     size: Size  # upright
+    selection: Selection
+    timing: ClipTiming | None = None
 
 
 class PixelsFollow(Message, frozen=True):
@@ -44,5 +72,15 @@ class Refused(Message, frozen=True):
     cause: str
 
 
-Job = ProbePicture | CutPixels
-Reply = PictureHeader | PixelsFollow | Done | Refused
+Probe = ProbePicture | ProbePdf | ProbeClip | ProbeFrames
+Job = Probe | CutPixels
+Reply = Header | PixelsFollow | Done | Refused
+
+
+def check_pixels(what: str, size: Size, limit: int) -> Size:
+    if size.width * size.height > limit:
+        raise InvalidRequestError(
+            f"{what} has {size.width}x{size.height} pixels, "
+            f"and the limit is {limit} (--max-image-pixels)"
+        )
+    return size

@@ -12,6 +12,7 @@ from chiasm_engine.shapes import Size
 # Listed, because some of Pillow's other plugins hand the file to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF")
 
+_STRIP_ROWS = 512
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -81,10 +82,14 @@ def _to_8_bits(picture: Image.Image) -> Image.Image:
 def flatten(picture: Image.Image) -> Image.Image:
     if picture.mode.startswith(("I", "F")):
         picture = _to_8_bits(picture)
-    if picture.has_transparency_data:
-        white = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
+    if not picture.has_transparency_data:
+        return picture if picture.mode == "RGB" else picture.convert("RGB")
+    flat = Image.new("RGB", picture.size)
+    for top in range(0, picture.height, _STRIP_ROWS):  # whole, it would take four copies
+        strip = picture.crop((0, top, picture.width, min(top + _STRIP_ROWS, picture.height)))
+        white = Image.new("RGBA", strip.size, "white")
+        flat.paste(Image.alpha_composite(white, strip.convert("RGBA")), (0, top))
+    return flat
 
 
 def decode(data: bytes) -> Image.Image:

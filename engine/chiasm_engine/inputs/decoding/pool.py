@@ -8,18 +8,15 @@ import subprocess
 import sys
 import threading
 from collections.abc import AsyncGenerator
-from typing import TypeVar
 
 import numpy as np
 from msgspec import msgpack
 
 from chiasm_engine.errors import InvalidRequestError
+from chiasm_engine.host import usable_cores
 from chiasm_engine.inputs.decoding import jobs
-from chiasm_engine.platforms.host import usable_cores
 from chiasm_engine.protocol import MediaItem, Pixels
 from chiasm_engine.settings import DecoderSettings
-
-R = TypeVar("R", bound=jobs.Reply)
 
 _replies: msgpack.Decoder[jobs.Reply] = msgpack.Decoder(jobs.Reply)
 
@@ -68,7 +65,8 @@ class DecoderPool:
     def __init__(self, settings: DecoderSettings) -> None:
         self._timeout = settings.media_decode_timeout
         # More than the cores, because a decoder mostly waits for the tower to take its pixels.
-        self._slots = asyncio.Semaphore(max(4, usable_cores()))
+        self._cutting = asyncio.Semaphore(max(4, usable_cores()))
+        self._probing = asyncio.Semaphore(max(2, usable_cores() // 2))
         self._idle = [_Decoder()]
         self._busy: set[_Decoder] = set()
 
@@ -81,16 +79,16 @@ class DecoderPool:
             decoder.kill()
         self._idle.clear()
 
-    async def probe(self, job: jobs.Job, data: bytes, kind: type[R]) -> R:
-        (header,) = [reply async for reply, _ in self._run(job, data)]
-        assert isinstance(header, kind)
-        return header
+    async def probe(self, job: jobs.Probe, data: bytes) -> list[jobs.Header]:
+        # Slots of their own, so that planning never waits for the tower.
+        replies = self._run(job, data, self._probing)
+        return [reply async for reply, _ in replies if isinstance(reply, jobs.Header)]
 
     async def pixels(
         self, model_type: str, item: MediaItem, data: bytes, chunks: range
     ) -> AsyncGenerator[Pixels, None]:
-        job = jobs.CutPixels(model_type, item.recipe, chunks.start, chunks.stop)
-        async with contextlib.aclosing(self._run(job, data)) as replies:
+        job = jobs.CutPixels(model_type, item.selection, item.recipe, chunks.start, chunks.stop)
+        async with contextlib.aclosing(self._run(job, data, self._cutting)) as replies:
             async for reply, payload in replies:
                 assert isinstance(reply, jobs.PixelsFollow)
                 yield np.frombuffer(payload, np.uint8).reshape(reply.shape)
@@ -103,15 +101,17 @@ class DecoderPool:
         return _Decoder()
 
     async def _run(
-        self, job: jobs.Job, data: bytes
+        self, job: jobs.Job, data: bytes, slots: asyncio.Semaphore
     ) -> AsyncGenerator[tuple[jobs.Reply, bytearray], None]:
-        async with self._slots:
+        async with slots:
             decoder, reply = self._take(), None
             self._busy.add(decoder)
             try:
-                await asyncio.wait_for(decoder.send(job, data), self._timeout)
+                async with asyncio.timeout(self._timeout):
+                    await decoder.send(job, data)
                 while True:
-                    reply, payload = await asyncio.wait_for(decoder.receive(), self._timeout)
+                    async with asyncio.timeout(self._timeout):
+                        reply, payload = await decoder.receive()
                     if isinstance(reply, jobs.Refused):
                         raise InvalidRequestError(reply.cause)
                     if isinstance(reply, jobs.Done):

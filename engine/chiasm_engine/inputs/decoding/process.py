@@ -7,27 +7,53 @@ import socket
 import sys
 import warnings
 from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 from msgspec import msgpack
 from PIL import Image
 
 from chiasm_engine.errors import InvalidRequestError, one_line
-from chiasm_engine.inputs.decoding import jobs, pictures
+from chiasm_engine.inputs.decoding import clips, documents, frame_lists, jobs, pictures
 from chiasm_engine.models.registry import family_class
+from chiasm_engine.protocol import ClipFrames, ListedFrames, PdfPage, Selection, WholePicture
 
 _NO_PAYLOAD = memoryview(b"")
 
 
-def _results(job: jobs.Job, data: bytes) -> Iterator[tuple[jobs.Reply, memoryview]]:
+def _probe(job: jobs.Probe, data: bytes) -> Iterator[jobs.Header]:
     match job:
         case jobs.ProbePicture():
-            yield jobs.PictureHeader(pictures.upright_size(data)), _NO_PAYLOAD
-        case jobs.CutPixels():
-            chunks = range(job.first_chunk, job.end_chunk)
-            cut = family_class(job.model_type).cut_pixels
-            for pixels in cut(pictures.decode(data), job.recipe, chunks):
-                yield jobs.PixelsFollow(pixels.shape), np.ascontiguousarray(pixels).data.cast("B")
+            size = jobs.check_pixels("the picture", pictures.upright_size(data), job.pixel_limit)
+            yield jobs.Header(size, WholePicture())
+        case jobs.ProbePdf():
+            yield from documents.probe(data, job)
+        case jobs.ProbeClip():
+            yield clips.probe(data, job)
+        case jobs.ProbeFrames():
+            yield frame_lists.probe(data, job)
+
+
+def read_frames(data: bytes, selection: Selection, wanted: range) -> Iterator[Image.Image]:
+    match selection:
+        case WholePicture():
+            yield pictures.decode(data)
+        case PdfPage():
+            yield documents.render(data, selection)
+        case ClipFrames():
+            yield from clips.read(data, selection, wanted)
+        case ListedFrames():
+            yield from frame_lists.read(data, selection, wanted)
+
+
+def _results(job: jobs.Job, data: bytes) -> Iterator[tuple[jobs.Reply, memoryview]]:
+    if not isinstance(job, jobs.CutPixels):
+        yield from ((header, _NO_PAYLOAD) for header in _probe(job, data))
+        return
+    read, chunks = partial(read_frames, data, job.selection), range(job.first_chunk, job.end_chunk)
+    for pixels in family_class(job.model_type).cut_pixels(read, job.recipe, chunks):
+        yield jobs.PixelsFollow(pixels.shape), np.ascontiguousarray(pixels).data.cast("B")
 
 
 def _replies(job: jobs.Job, data: bytes) -> Iterator[tuple[jobs.Reply, memoryview]]:
@@ -56,7 +82,9 @@ def _serve_one(connection: socket.socket, incoming: io.BufferedReader) -> bool:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     warnings.simplefilter("ignore")
-    Image.MAX_IMAGE_PIXELS = None  # the parent checks its own limit against the header
+    Image.MAX_IMAGE_PIXELS = None  # probing checks the server's own limit
+    with contextlib.suppress(OSError):  # short of memory, lose one request and not a replica
+        Path("/proc/self/oom_score_adj").write_text("1000")
     connection = socket.socket(fileno=int(sys.argv[1]))
     incoming = connection.makefile("rb")
     with contextlib.suppress(ConnectionError):

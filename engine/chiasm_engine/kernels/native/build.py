@@ -14,7 +14,14 @@ FOLDER = Path(__file__).parent
 X86_FLAGS = {4: [], 8: ["-mavx2", "-mfma", "-mf16c"], 16: ["-mavx512f", "-mfma", "-mf16c"]}
 COMMON_FLAGS = [
     *("-O3", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden"),
-    *("-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra", "-Wno-psabi"),
+    *(
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-fno-strict-aliasing",
+        "-Wall",
+        "-Wextra",
+        "-Wno-psabi",
+    ),
 ]
 
 

@@ -29,9 +29,35 @@ class KernelArgs(ctypes.Structure):
     symbol: ClassVar[str]
 
 
+class PackedMatrix(ctypes.Structure):
+    _fields_ = _fields("weight bias", "groups depth columns panels format activation")
+
+
+class BatchLayout(ctypes.Structure):
+    _fields_ = _fields(
+        "slots query_starts context_lengths block_tables", "tokens sequences table_stride"
+    )
+
+
 class LinearArgs(KernelArgs):
     symbol = "chiasm_linear"
-    _fields_ = _fields("x weight bias residual out", "rows depth columns panels format activation")
+    _fields_ = (*_fields("x residual out", "rows"), ("matrix", PackedMatrix))
+
+
+class RouteArgs(KernelArgs):
+    symbol = "chiasm_route"
+    _fields_ = (
+        *_fields("logits bias chosen weights", "tokens experts active sigmoid normalise"),
+        ("scale", c_double),
+    )
+
+
+class ExpertsArgs(KernelArgs):
+    symbol = "chiasm_experts"
+    _fields_ = (
+        *_fields("x residual weights chosen places sorted inner out", "tokens active"),
+        *(("up", PackedMatrix), ("down", PackedMatrix)),
+    )
 
 
 class NormArgs(KernelArgs):
@@ -41,9 +67,17 @@ class NormArgs(KernelArgs):
 
 class AttentionArgs(KernelArgs):
     symbol = "chiasm_attention"
-    _fields_ = _fields(
-        "qkv cos sin keys values slots query_starts context_lengths block_tables out",
-        "tokens sequences table_stride heads kv_heads head_dim causal",
+    _fields_ = (
+        *_fields("qkv cos sin keys values out", "heads kv_heads head_dim causal"),
+        ("batch", BatchLayout),
+    )
+
+
+class LatentAttentionArgs(KernelArgs):
+    symbol = "chiasm_latent_attention"
+    _fields_ = (
+        *_fields("queries rope_queries latents rope_keys cos sin cache out", "heads rank rope_dim"),
+        *(("scale", c_double), ("batch", BatchLayout)),
     )
 
 

@@ -4,6 +4,7 @@ A decode step reads every weight once. With 4 KiB pages, it would miss the TLB a
 """
 
 import contextlib
+import math
 import mmap
 
 import torch
@@ -19,12 +20,13 @@ class HugePageSlabs:
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
 
-    def copy_of(self, tensor: Tensor) -> Tensor:
-        size = -(-tensor.nbytes // _CACHE_LINE) * _CACHE_LINE
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        used = math.prod(shape) * dtype.itemsize
+        size = -(-used // _CACHE_LINE) * _CACHE_LINE
         if size > len(self._rest):
             slab = mmap.mmap(-1, max(size, _SLAB_BYTES), mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):  # a system without huge pages
                 slab.madvise(mmap.MADV_HUGEPAGE)
             self._rest = torch.frombuffer(slab, dtype=torch.uint8)
-        place, self._rest = self._rest[: tensor.nbytes], self._rest[size:]
-        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        place, self._rest = self._rest[:used], self._rest[size:]
+        return place.view(dtype).view(shape)

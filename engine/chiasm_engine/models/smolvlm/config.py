@@ -43,11 +43,18 @@ class LongestEdge(Struct, frozen=True, forbid_unknown_fields=True):
     longest_edge: Annotated[int, Meta(ge=1, le=1 << 20)]
 
 
+class VideoSampling(Struct, frozen=True):
+    fps: Annotated[float, Meta(gt=0)] = 1.0
+    max_frames: Count = 64
+    video_size: LongestEdge | None = None
+
+
 class ProcessorConfig(PixelConfig, kw_only=True):
     do_resize: bool = True
     do_image_splitting: bool = True
     size: LongestEdge = LongestEdge(1456)
     max_image_size: LongestEdge = LongestEdge(364)
+    video_sampling: VideoSampling = VideoSampling()
     resample: Annotated[int, Meta(ge=0, le=5)] = 1  # one of Pillow's filters
 
 

@@ -1,11 +1,11 @@
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tokenizers.pre_tokenizers import ByteLevel
 
 from chiasm_engine.checkpoint import Checkpoint, merged, parse_config
 from chiasm_engine.errors import InvalidRequestError
-from chiasm_engine.models.family import Family, Layout, Tower
+from chiasm_engine.models.family import ClipSampling, ClipTiming, Family, Layout, PlanContext, Tower
 from chiasm_engine.models.smolvlm import tiling
 from chiasm_engine.models.smolvlm.config import LLAMA_DEFAULTS, Config, Options, ProcessorConfig
 from chiasm_engine.shapes import Size
@@ -14,9 +14,13 @@ from chiasm_engine.validation import parse
 if TYPE_CHECKING:
     from chiasm_engine.layers.builder import LayerBuilder
 
+_WORDS_PER_FRAME = 16  # tokens of the time stamp and the markers
+
 
 class SmolVLM(Family):
-    image_placeholder = tiling.PLACEHOLDER
+    placeholders = (tiling.PLACEHOLDER,)
+    # The published templates skip clips. transformers' own writes them as it writes text.
+    clip_entry: ClassVar = {"type": "text", "text": tiling.PLACEHOLDER}
     vision_prefixes = ("model.vision_model.", "model.connector.")
     decoder_name = "model.text_model"
 
@@ -33,21 +37,29 @@ class SmolVLM(Family):
             # digits. The two differ only where several spaces or line breaks precede a digit.
             self.pre_tokenizer = ByteLevel(add_prefix_space=False)
 
-    def _options(self, options: Mapping[str, Any]) -> Options:
+    def merge_options(self, server: Mapping[str, Any], request: Mapping[str, Any]) -> Options:
         defaults = {name: getattr(self._processor, name) for name in Options.__struct_fields__}
-        parsed = parse({**defaults, **options}, Options, "mm_processor_kwargs")
+        parsed = parse({**defaults, **server, **request}, Options, "mm_processor_kwargs")
         if parsed.max_image_size.longest_edge != (tile := self._config.vision_config.image_size):
             raise InvalidRequestError(
                 f"mm_processor_kwargs.max_image_size: this model's tiles are {tile} pixels wide"
             )
         return parsed
 
-    def check_options(self, options: Mapping[str, Any]) -> None:
-        self._options(options)
-
-    def plan_picture(self, size: Size, options: Mapping[str, Any]) -> Layout:
+    def plan_picture(self, size: Size, context: PlanContext) -> Layout:
         resample, tile_tokens = self._processor.resample, self._config.tokens_per_tile
-        return tiling.plan(size, self._options(options), resample, tile_tokens)
+        return tiling.plan_picture(size, context.options, context, resample, tile_tokens)
+
+    def clip_sampling(self, context: PlanContext) -> ClipSampling:
+        sampling = self._processor.video_sampling
+        fitting = context.clip_tokens // (self._config.tokens_per_tile + _WORDS_PER_FRAME)
+        return ClipSampling(sampling.fps, max(1, min(sampling.max_frames, fitting)))
+
+    def plan_clip(self, size: Size, timing: ClipTiming, context: PlanContext) -> Layout:
+        processor, tile = self._processor, self._config.vision_config.image_size
+        edge = (processor.video_sampling.video_size or processor.size).longest_edge
+        tile_tokens = self._config.tokens_per_tile
+        return tiling.plan_clip(size, timing, edge, tile, processor.resample, tile_tokens)
 
     def build_tower(self, build: "LayerBuilder") -> Tower:
         from chiasm_engine.models.smolvlm.tower import SmolVLMTower

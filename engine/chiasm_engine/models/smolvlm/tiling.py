@@ -4,21 +4,25 @@ The float arithmetic and the chain of resizes follow transformers' Pillow proces
 because a pixel's difference in size, or one resize in place of two, changes the answer.
 """
 
+import datetime
 import math
 from collections.abc import Iterator
 
 import numpy as np
 from msgspec import Struct, msgpack
-from PIL.Image import Image
+from num2words import num2words
 
-from chiasm_engine.models.family import Layout
+from chiasm_engine.errors import InvalidRequestError
+from chiasm_engine.models.family import ClipTiming, Layout, PlanContext, ReadFrames
 from chiasm_engine.models.smolvlm.config import Options
 from chiasm_engine.protocol import Pixels
 from chiasm_engine.shapes import Size
 
 PLACEHOLDER = "<image>"
 _FENCE = "<fake_token_around_image>"
+_WHOLE = f"{_FENCE}<global-img>{PLACEHOLDER}{_FENCE}"
 _LONGEST_EDGE_CAP = 4096
+_MOST_TILES = 1024  # far past any context, and it keeps planning quick
 
 
 class Recipe(Struct, frozen=True, array_like=True):
@@ -26,6 +30,7 @@ class Recipe(Struct, frozen=True, array_like=True):
     canvas: Size  # whole tiles
     tile: int
     resample: int
+    is_clip: bool = False
 
 
 def _oriented(long: int, short: int, like: Size) -> Size:
@@ -50,29 +55,69 @@ def _round_to_tiles(size: Size, tile: int) -> Size:
     return _oriented(long, max(1, math.ceil(_short_side(size, long) / tile)) * tile, size)
 
 
-def plan(size: Size, options: Options, resample: int, tile_tokens: int) -> Layout:
+def _within_limits(size: Size, resized: Size, tile: int, context: PlanContext) -> Size:
+    """Moves the long edge a tile at a time until the canvas meets the part's own pixel limits."""
+
+    def area(candidate: Size) -> int:
+        return math.prod(_round_to_tiles(candidate, tile))
+
+    edge = max(_round_to_tiles(resized, tile))
+    while area(resized) < (context.min_pixels or 0) and edge < _LONGEST_EDGE_CAP:
+        resized = _fit_longest_edge(size, edge := edge + tile)
+    edge = min(edge, _LONGEST_EDGE_CAP + tile)
+    while area(resized) > (context.max_pixels or math.inf) and edge > tile:
+        resized = _fit_longest_edge(size, edge := edge - tile)
+    return resized
+
+
+def plan_picture(
+    size: Size, options: Options, context: PlanContext, resample: int, tile_tokens: int
+) -> Layout:
     tile = options.max_image_size.longest_edge
     resized = _fit_longest_edge(size, options.size.longest_edge) if options.do_resize else size
-    canvas = _round_to_tiles(resized, tile) if options.do_image_splitting else Size(tile, tile)
+    canvas = Size(tile, tile)
+    if options.do_image_splitting:
+        resized = _within_limits(size, resized, tile, context)
+        canvas = _round_to_tiles(resized, tile)
 
-    fill = PLACEHOLDER * tile_tokens
-    text, tiles = f"{_FENCE}<global-img>{fill}{_FENCE}", 1
+    text, tiles = _WHOLE, 1
     if canvas != (tile, tile):
         rows, columns = range(1, canvas.height // tile + 1), range(1, canvas.width // tile + 1)
-        lines = ("".join(f"{_FENCE}<row_{r}_col_{c}>{fill}" for c in columns) for r in rows)
-        text, tiles = "\n".join([*lines, "", text]), len(rows) * len(columns) + 1
+        if (tiles := len(rows) * len(columns) + 1) > _MOST_TILES:
+            raise InvalidRequestError(f"the picture would make {tiles} tiles; let it be resized")
+        lines = ("".join(f"{_FENCE}<row_{r}_col_{c}>{PLACEHOLDER}" for c in columns) for r in rows)
+        text = "\n".join([*lines, "", _WHOLE])
     recipe = msgpack.encode(Recipe(resized, canvas, tile, resample))
     return Layout(text, [tile_tokens] * tiles, canvas, recipe)
 
 
-def cut_pixels(picture: Image, recipe: bytes, chunks: range) -> Iterator[Pixels]:
+def plan_clip(
+    size: Size, timing: ClipTiming, edge: int, tile: int, resample: int, tile_tokens: int
+) -> Layout:
+    """One tile a frame, in the words that the model was trained on."""
+    length = datetime.timedelta(seconds=int(timing.duration))
+    text = (
+        f"You are provided the following series of {num2words(timing.frames)} frames "
+        f"from a {length} [H:MM:SS] video.\n"
+    )
+    for frame in range(timing.frames):
+        minutes, seconds = divmod(int(round(frame / timing.rate, 6)), 60)
+        text += f"\nFrame from {minutes:02d}:{seconds:02d}:{_WHOLE}"
+    canvas = Size(tile, tile)
+    recipe = Recipe(_fit_longest_edge(size, edge), canvas, tile, resample, is_clip=True)
+    return Layout(text + "\n\n", [tile_tokens] * timing.frames, canvas, msgpack.encode(recipe))
+
+
+def cut_pixels(read: ReadFrames, recipe: bytes, chunks: range) -> Iterator[Pixels]:
     how = msgpack.decode(recipe, type=Recipe)
-    canvas = picture.resize(how.resized, how.resample).resize(how.canvas, how.resample)
     tile = how.tile
-    for chunk in chunks:
-        row, column = divmod(chunk, canvas.width // tile)
-        if row * tile == canvas.height:
-            view = canvas.resize((tile, tile), how.resample)
-        else:
-            view = canvas.crop((column * tile, row * tile, (column + 1) * tile, (row + 1) * tile))
-        yield np.asarray(view)[None]
+    for frame in read(chunks if how.is_clip else range(1)):
+        canvas = frame.resize(how.resized, how.resample).resize(how.canvas, how.resample)
+        for chunk in [0] if how.is_clip else chunks:
+            row, column = divmod(chunk, canvas.width // tile)
+            left, top = column * tile, row * tile
+            if top == canvas.height:
+                view = canvas.resize((tile, tile), how.resample)
+            else:
+                view = canvas.crop((left, top, left + tile, top + tile))
+            yield np.asarray(view)[None]

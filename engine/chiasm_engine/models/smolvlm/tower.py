@@ -1,13 +1,13 @@
 from collections.abc import Sequence
 
-import numpy as np
 from torch import Tensor
 
-from chiasm_engine.kernels.interface import Activation, Heads
+from chiasm_engine.kernels.interface import Activation
 from chiasm_engine.layers.builder import LayerBuilder
-from chiasm_engine.layers.vision import Normaliser, VisionBlock, patchify
+from chiasm_engine.layers.vision import PatchEmbedding, VisionBlock, tile_patches
 from chiasm_engine.models.family import ChunkInput
 from chiasm_engine.models.smolvlm.config import Config, ProcessorConfig, VisionConfig
+from chiasm_engine.shapes import Heads
 
 
 def _block(build: LayerBuilder, config: VisionConfig) -> VisionBlock:
@@ -32,12 +32,12 @@ class SmolVLMTower:
         self.patch_size = patch
         self._side = vision.image_size // patch
         self._merge = config.scale_factor
-        self._normalise = Normaliser(pixels.rescale_factor, pixels.image_mean, pixels.image_std)
         embeddings = tower.at("embeddings")
-        self._embed = build.linear_of(
+        product = build.linear_of(
             embeddings.matrix("patch_embedding.weight", width, 3, patch, patch).flatten(1),
             embeddings.floats("patch_embedding.bias", width),
         )
+        self._embed = PatchEmbedding(product, *pixels.normalisation)
         self._positions = embeddings.floats("position_embedding.weight", self._side**2, width)
         self._blocks = [
             _block(tower.at(f"encoder.layers.{i}"), vision) for i in range(vision.num_hidden_layers)
@@ -48,9 +48,8 @@ class SmolVLMTower:
         )
 
     def __call__(self, chunks: Sequence[ChunkInput]) -> Sequence[Tensor]:
-        tiles = self._normalise(np.concatenate([chunk.pixels for chunk in chunks]))
-        positions = self._positions.repeat(len(chunks), 1)
-        x = self._embed(patchify(tiles, self.patch_size), residual=positions)
+        patches = tile_patches([chunk.pixels for chunk in chunks], self.patch_size)
+        x = self._embed(patches, self._positions.repeat(len(chunks), 1))
         for block in self._blocks:
             x = block(x, [self._side**2] * len(chunks))
         # Each merge-by-merge square of patches becomes one token, row by row.

@@ -5,15 +5,9 @@
  * the context, so working memory does not grow with its length. */
 #include <math.h>
 
-#include "chiasm.h"
-#include "simd.h"
+#include "paged.h"
 
-enum {
-    STRIP = BLOCK_TOKENS,
-    STRIP_VECTORS = STRIP / LANES,
-    SPAN = 256,
-    TASK_ROWS = 48,
-};
+enum { SPAN = 256, TASK_ROWS = 48 };
 
 INLINE int64_t padded_dim(const attention_args *a) { return ceil_div(a->head_dim, STRIP) * STRIP; }
 
@@ -21,20 +15,10 @@ INLINE int64_t qkv_width(const attention_args *a) {
     return (a->heads + 2 * a->kv_heads) * a->head_dim;
 }
 
-static void rotate(float *head, const float *cos, const float *sin, int64_t half) {
-    for (int64_t i = 0; i < half; i += LANES) {
-        int64_t left = half - i;
-        vec c = load_some(cos + i, left), s = load_some(sin + i, left);
-        vec low = load_some(head + i, left), high = load_some(head + half + i, left);
-        store_some(head + i, low * c - high * s, left);
-        store_some(head + half + i, high * c + low * s, left);
-    }
-}
-
 static void store_task(const void *argument, int64_t index) {
     const attention_args *a = argument;
     const int64_t dim = a->head_dim, half = dim / 2, padded = padded_dim(a);
-    const int64_t first = index * BLOCK_TOKENS, end = min64(first + BLOCK_TOKENS, a->tokens);
+    const int64_t first = index * BLOCK_TOKENS, end = min64(first + BLOCK_TOKENS, a->batch.tokens);
     for (int64_t token = first; a->cos && token < end; token++)
         for (int64_t head = 0; head < a->heads + a->kv_heads; head++)
             rotate(a->qkv + token * qkv_width(a) + head * dim, a->cos + token * half,
@@ -43,8 +27,8 @@ static void store_task(const void *argument, int64_t index) {
     for (int64_t head = 0; head < a->kv_heads; head++) {
         for (int64_t token = first; token < end; token++) {
             const float *key = a->qkv + token * qkv_width(a) + (a->heads + head) * dim;
-            int64_t page = a->slots[token] / BLOCK_TOKENS * a->kv_heads + head;
-            int64_t offset = a->slots[token] % BLOCK_TOKENS;
+            int64_t page = a->batch.slots[token] / BLOCK_TOKENS * a->kv_heads + head;
+            int64_t offset = a->batch.slots[token] % BLOCK_TOKENS;
             float *key_column = a->keys + page * dim * BLOCK_TOKENS + offset;
             for (int64_t i = 0; i < dim; i++) key_column[i * BLOCK_TOKENS] = key[i];
             const float *value = key + a->kv_heads * dim;
@@ -52,21 +36,6 @@ static void store_task(const void *argument, int64_t index) {
             for (int64_t i = 0; i < padded; i += LANES)
                 store(strips + i / STRIP * STRIP * BLOCK_TOKENS + i % STRIP,
                       i < dim ? load_some(value + i, dim - i) : splat(0));
-        }
-    }
-}
-
-/* sums[r] += x[r, :depth] @ strip[:depth, :16]. Blocks are scattered, so it prefetches `next`. */
-INLINE void multiply_strip(int rows, vec sums[][STRIP_VECTORS], const float *x, int64_t x_stride,
-                           const float *strip, const float *next, int64_t depth) {
-    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++) {
-        vec line[STRIP_VECTORS];
-        __builtin_prefetch(next + k * STRIP);
-        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) line[v] = load(strip + k * STRIP + v * LANES);
-        UNROLL for (int r = 0; r < rows; r++) {
-            vec input = splat(x[r * x_stride + k]);
-            UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
-                sums[r][v] = multiply_add(input, line[v], sums[r][v]);
         }
     }
 }
@@ -111,13 +80,11 @@ INLINE void attend_span(const attention_args *a, int rows, const float *queries,
         pages[i] = (table[start / BLOCK_TOKENS + i] * a->kv_heads + head) * BLOCK_TOKENS;
     pages[blocks] = pages[0];
 
-#define FOR_EACH_SUM \
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
-
     for (int64_t at = 0; at < length; at += BLOCK_TOKENS) {
         const int64_t *page = pages + at / BLOCK_TOKENS;
         FOR_EACH_SUM sums[r][v] = splat(0);
-        multiply_strip(rows, sums, queries, padded, a->keys + page[0] * dim, a->keys + page[1] * dim, dim);
+        multiply_strip(rows, sums, queries, padded, 1, a->keys + page[0] * dim,
+                       a->keys + page[1] * dim, dim);
         FOR_EACH_SUM store(&scores[r][at + v * LANES], sums[r][v]);
     }
     for (int r = 0; r < rows; r++)
@@ -129,13 +96,12 @@ INLINE void attend_span(const attention_args *a, int rows, const float *queries,
             const float *strip = a->values + page[0] * padded + column * BLOCK_TOKENS;
             const float *next = a->values + page[1] * padded + column * BLOCK_TOKENS;
             if (length - at >= BLOCK_TOKENS) /* a constant depth unrolls */
-                multiply_strip(rows, sums, &scores[0][at], SPAN, strip, next, BLOCK_TOKENS);
+                multiply_strip(rows, sums, &scores[0][at], SPAN, 1, strip, next, BLOCK_TOKENS);
             else
-                multiply_strip(rows, sums, &scores[0][at], SPAN, strip, next, length - at);
+                multiply_strip(rows, sums, &scores[0][at], SPAN, 1, strip, next, length - at);
         }
         FOR_EACH_SUM store(mixed + r * padded + column + v * LANES, sums[r][v]);
     }
-#undef FOR_EACH_SUM
 }
 
 /* A slice is a run of one sequence's tokens; a task is one slice under one KV head. */
@@ -143,30 +109,16 @@ static int64_t slice_tokens(const attention_args *a) {
     return max64(1, TASK_ROWS / (a->heads / a->kv_heads));
 }
 
-/* Numbering from here gives every sequence enough slices (at most one spare) without a table. */
-static int64_t first_slice(const attention_args *a, int64_t sequence) {
-    return a->query_starts[sequence] / slice_tokens(a) + sequence;
-}
-
-static int64_t sequence_of(const attention_args *a, int64_t slice) {
-    int64_t low = 0, high = a->sequences;
-    while (high - low > 1) {
-        int64_t middle = (low + high) / 2;
-        if (first_slice(a, middle) <= slice) low = middle;
-        else high = middle;
-    }
-    return low;
-}
-
 static void attend_task(const void *argument, int64_t index) {
     const attention_args *a = argument;
     const int64_t dim = a->head_dim, padded = padded_dim(a), group = a->heads / a->kv_heads;
-    const int64_t slices = first_slice(a, a->sequences);
-    const int64_t head = index / slices, slice = index % slices, sequence = sequence_of(a, slice);
-    const int64_t end = a->query_starts[sequence + 1], context = a->context_lengths[sequence];
-    const int64_t first =
-        a->query_starts[sequence] + (slice - first_slice(a, sequence)) * slice_tokens(a);
-    const int64_t rows = min64(slice_tokens(a), end - first) * group; /* token-major */
+    const paged_batch *batch = &a->batch;
+    const int64_t size = slice_tokens(a), slices = first_slice(batch, batch->sequences, size);
+    const int64_t head = index / slices, slice = index % slices;
+    const int64_t sequence = sequence_of(batch, slice, size);
+    const int64_t end = batch->query_starts[sequence + 1], context = batch->context_lengths[sequence];
+    const int64_t first = first_token(batch, sequence, slice, size);
+    const int64_t rows = min64(size, end - first) * group; /* token-major */
     if (rows <= 0) return;
 
     float queries[rows * padded], mixed[rows * padded];
@@ -181,7 +133,7 @@ static void attend_task(const void *argument, int64_t index) {
     }
     memset(mixed, 0, sizeof mixed);
 
-    const int32_t *table = a->block_tables + sequence * a->table_stride;
+    const int32_t *table = batch->block_tables + sequence * batch->table_stride;
     for (int64_t start = 0; start < states[rows - 1].visible; start += SPAN) {
         for (int64_t r = 0; r < rows; r += TILE_ROWS) {
             int64_t height = min64(TILE_ROWS, rows - r);
@@ -205,6 +157,7 @@ static void attend_task(const void *argument, int64_t index) {
 }
 
 void chiasm_attention(pool *p, const attention_args *a) {
-    parallel_for(p, store_task, a, ceil_div(a->tokens, BLOCK_TOKENS));
-    parallel_for(p, attend_task, a, a->kv_heads * first_slice(a, a->sequences));
+    int64_t slices = first_slice(&a->batch, a->batch.sequences, slice_tokens(a));
+    parallel_for(p, store_task, a, ceil_div(a->batch.tokens, BLOCK_TOKENS));
+    parallel_for(p, attend_task, a, a->kv_heads * slices);
 }

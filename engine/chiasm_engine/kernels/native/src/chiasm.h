@@ -11,19 +11,56 @@
 
 enum { BLOCK_TOKENS = 16 };
 enum format { FLOAT32, BFLOAT16, FLOAT16 };
-enum activation { IDENTITY, GELU_TANH, SWIGLU };
+enum activation { IDENTITY, GELU_TANH, SWIGLU, GELU, QUICK_GELU };
 
 typedef struct pool pool;
 
-/* out = activation(x @ weight.T + bias) + residual. linear.c describes the packed weight. */
+/* `groups` packed weights, one after another. linear.c describes the packing. */
 typedef struct {
-    const float *x; /* [rows, depth] */
     const void *weight;
-    const float *bias;     /* in panel order, or NULL */
-    const float *residual; /* [rows, columns], or NULL */
-    float *out;            /* [rows, columns] */
-    int64_t rows, depth, columns, panels, format, activation;
+    const float *bias; /* in panel order, or NULL; only for one group */
+    int64_t groups, depth, columns, panels, format, activation;
+} matrix;
+
+/* out = activation(x @ weight.T + bias) + residual, each group on its own stretch of a row. */
+typedef struct {
+    const float *x;        /* [rows, groups * depth] */
+    const float *residual; /* like out, or NULL */
+    float *out;            /* [rows, groups * columns] */
+    int64_t rows;
+    matrix matrix;
 } linear_args;
+
+/* Chooses each token's experts, best first. */
+typedef struct {
+    const float *logits; /* [tokens, experts] */
+    const float *bias;   /* [experts], added for choosing only; or NULL */
+    int32_t *chosen;     /* [tokens, active] */
+    float *weights;      /* [tokens, active] */
+    int64_t tokens, experts, active, sigmoid, normalise;
+    double scale;
+} route_args;
+
+/* out = residual + the weighted sum of each token's experts. */
+typedef struct {
+    const float *x, *residual, *weights;
+    const int32_t *chosen;
+    int32_t *places; /* scratch, [tokens, active] */
+    float *sorted;   /* scratch, [tokens * active, width] */
+    float *inner;    /* scratch, [tokens * active, up.columns] */
+    float *out;
+    int64_t tokens, active;
+    matrix up, down; /* a group for each expert */
+} experts_args;
+
+/* Where a step's tokens belong in the paged cache. */
+typedef struct {
+    const int32_t *slots;           /* [tokens]: block * BLOCK_TOKENS + offset */
+    const int32_t *query_starts;    /* [sequences + 1] */
+    const int32_t *context_lengths; /* [sequences], this step's tokens included */
+    const int32_t *block_tables;    /* [sequences, table_stride] */
+    int64_t tokens, sequences, table_stride;
+} paged_batch;
 
 /* LayerNorm with a bias, RMSNorm without. */
 typedef struct {
@@ -39,13 +76,24 @@ typedef struct {
     const float *cos, *sin; /* [tokens, head_dim / 2], or NULL for no rotation */
     float *keys;            /* [blocks, kv_heads, head_dim, BLOCK_TOKENS] */
     float *values;          /* [blocks, kv_heads, ceil(head_dim / 16), BLOCK_TOKENS, 16] */
-    const int32_t *slots;           /* [tokens]: block * BLOCK_TOKENS + offset */
-    const int32_t *query_starts;    /* [sequences + 1] */
-    const int32_t *context_lengths; /* [sequences], this step's tokens included */
-    const int32_t *block_tables;    /* [sequences, table_stride] */
-    float *out;                     /* [tokens, heads * head_dim] */
-    int64_t tokens, sequences, table_stride, heads, kv_heads, head_dim, causal;
+    float *out;             /* [tokens, heads * head_dim] */
+    int64_t heads, kv_heads, head_dim, causal;
+    paged_batch batch;
 } attention_args;
+
+/* The same for multi-head latent attention: every head reads one latent, as key and as value. */
+typedef struct {
+    const float *queries; /* [tokens, heads * rank] */
+    float *rope_queries;  /* [tokens, heads * rope_dim] */
+    const float *latents; /* [tokens, rank]; rank is a multiple of 4 */
+    const float *rope_keys;
+    const float *cos, *sin;
+    float *cache; /* [blocks, BLOCK_TOKENS, rank + rope_dim] */
+    float *out;   /* [tokens, heads * rank] */
+    int64_t heads, rank, rope_dim;
+    double scale;
+    paged_batch batch;
+} latent_attention_args;
 
 /* out = argmax(logits / temperature + Gumbel noise), or -1 where a row has no finite winner. */
 typedef struct {
@@ -64,6 +112,9 @@ typedef struct {
 EXPORT void chiasm_linear(pool *, const linear_args *);
 EXPORT void chiasm_norm(pool *, const norm_args *);
 EXPORT void chiasm_attention(pool *, const attention_args *);
+EXPORT void chiasm_latent_attention(pool *, const latent_attention_args *);
+EXPORT void chiasm_route(pool *, const route_args *);
+EXPORT void chiasm_experts(pool *, const experts_args *);
 EXPORT void chiasm_sample(pool *, const sample_args *);
 EXPORT void chiasm_replay(pool *, const recorded_call *, int64_t count);
 
@@ -78,6 +129,14 @@ EXPORT int64_t chiasm_widest_lanes(void);
 /* Runs task(args, 0 .. count - 1) and returns when all are done. One caller at a time. */
 typedef void (*task_fn)(const void *args, int64_t index);
 void parallel_for(pool *, task_fn task, const void *args, int64_t count);
+
+/* One group's product. `multiply_all` spreads several over the pool at once. */
+typedef struct {
+    const float *x, *residual;
+    float *out;
+    int64_t group, rows, x_stride, out_stride;
+} product;
+void multiply_all(pool *, const matrix *, const product *, int64_t count);
 
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }

@@ -7,6 +7,8 @@
  *   bfloat16           [depth][LANES][2]   a shift and a mask then widen both vectors
  *
  * Under SWIGLU the two vectors are the gate and the up projection of the same LANES outputs. */
+#include <math.h>
+
 #include "chiasm.h"
 #include "simd.h"
 
@@ -16,10 +18,12 @@ enum {
     TASKS_PER_THREAD = 4,
 };
 
+/* A product, and its division into tasks: blocks of rows, by runs of panels. */
 typedef struct {
-    const linear_args *args;
-    int64_t block_rows, group_panels, groups;
-} linear_job;
+    product product;
+    matrix matrix; /* of the product's group alone */
+    int64_t block_rows, run_panels, runs, end_task;
+} job;
 
 INLINE int64_t step_bytes(int64_t format) { return 2 * LANES * (format == FLOAT32 ? 4 : 2); }
 
@@ -37,44 +41,50 @@ INLINE void load_weights(int format, const char *from, vec *pair) {
     }
 }
 
-INLINE vec gelu_tanh(vec x) {
-    /* (1 + tanh(u)) / 2 is sigmoid(2u), and 1.5957691 is 2 * sqrt(2 / pi). */
-    return times_sigmoid(x, x * multiply_add(x * x, splat(1.5957691f * 0.044715f), splat(1.5957691f)));
+INLINE vec activate(int64_t activation, vec x) {
+    switch (activation) {
+    case GELU_TANH: /* (1 + tanh(u)) / 2 is sigmoid(2u), and 1.5957691 is 2 * sqrt(2 / pi) */
+        return times_sigmoid(
+            x, x * multiply_add(x * x, splat(1.5957691f * 0.044715f), splat(1.5957691f)));
+    case QUICK_GELU: return times_sigmoid(x, x * 1.702f);
+    case GELU: /* only projectors use it, on few tokens */
+        for (int i = 0; i < LANES; i++) x[i] *= 0.5f + 0.5f * erff(x[i] * (float)M_SQRT1_2);
+        return x;
+    default: return x;
+    }
 }
 
-INLINE void write_outputs(const linear_args *a, int64_t row, int64_t column, vec v) {
-    int64_t count = a->columns - column, at = row * a->columns + column;
+INLINE void write_outputs(const job *j, int64_t row, int64_t column, vec v) {
+    int64_t count = j->matrix.columns - column, at = row * j->product.out_stride + column;
     if (count <= 0) return; /* padding */
-    if (a->residual) v += load_some(a->residual + at, count);
-    store_some(a->out + at, v, count);
+    if (j->product.residual) v += load_some(j->product.residual + at, count);
+    store_some(j->product.out + at, v, count);
 }
 
-static void finish_panel(const linear_args *a, int64_t row, int rows, int64_t panel, vec sums[][2]) {
+static void finish_panel(const job *j, int64_t row, int rows, int64_t panel, vec sums[][2]) {
+    const matrix *m = &j->matrix;
     for (int r = 0; r < rows; r++) {
         vec first = sums[r][0], second = sums[r][1];
-        if (a->bias) {
-            first += load(a->bias + panel * 2 * LANES);
-            second += load(a->bias + panel * 2 * LANES + LANES);
+        if (m->bias) {
+            first += load(m->bias + panel * 2 * LANES);
+            second += load(m->bias + panel * 2 * LANES + LANES);
         }
-        if (a->activation == SWIGLU) {
-            write_outputs(a, row + r, panel * LANES, times_sigmoid(first, first) * second);
-            continue;
+        if (m->activation == SWIGLU) {
+            write_outputs(j, row + r, panel * LANES, times_sigmoid(first, first) * second);
+        } else {
+            write_outputs(j, row + r, panel * 2 * LANES, activate(m->activation, first));
+            write_outputs(j, row + r, panel * 2 * LANES + LANES, activate(m->activation, second));
         }
-        if (a->activation == GELU_TANH) {
-            first = gelu_tanh(first);
-            second = gelu_tanh(second);
-        }
-        write_outputs(a, row + r, panel * 2 * LANES, first);
-        write_outputs(a, row + r, panel * 2 * LANES + LANES, second);
     }
 }
 
 /* `format`, `rows` and `panels` are constants at each call site, so the sums live in registers. */
-INLINE void multiply_tile(const linear_args *a, int format, int rows, int panels, int64_t row,
+INLINE void multiply_tile(const job *j, int format, int rows, int panels, int64_t row,
                           int64_t panel, const char *ahead, int64_t ahead_step) {
-    const int64_t depth = a->depth, panel_bytes = depth * step_bytes(format);
-    const char *weights = (const char *)a->weight + panel * panel_bytes;
-    const float *x = a->x + row * depth;
+    const int64_t depth = j->matrix.depth, stride = j->product.x_stride;
+    const int64_t panel_bytes = depth * step_bytes(format);
+    const char *weights = (const char *)j->matrix.weight + panel * panel_bytes;
+    const float *x = j->product.x + row * stride;
     vec sums[2][TILE_ROWS][2];
     UNROLL for (int p = 0; p < panels; p++)
         UNROLL for (int r = 0; r < rows; r++) sums[p][r][0] = sums[p][r][1] = splat(0);
@@ -85,7 +95,7 @@ INLINE void multiply_tile(const linear_args *a, int format, int rows, int panels
             load_weights(format, weights + p * panel_bytes, pair);
             __builtin_prefetch(ahead + p * panel_bytes, 0, 2);
             UNROLL for (int r = 0; r < rows; r++) {
-                vec input = splat(x[r * depth + k]);
+                vec input = splat(x[r * stride + k]);
                 sums[p][r][0] = multiply_add(input, pair[0], sums[p][r][0]);
                 sums[p][r][1] = multiply_add(input, pair[1], sums[p][r][1]);
             }
@@ -100,25 +110,25 @@ INLINE void multiply_tile(const linear_args *a, int format, int rows, int panels
             spilled[r][0] = sums[p][r][0];
             spilled[r][1] = sums[p][r][1];
         }
-        finish_panel(a, row, rows, panel + p, spilled);
+        finish_panel(j, row, rows, panel + p, spilled);
     }
 }
 
-INLINE void multiply_block(const linear_args *a, int format, int64_t first_row, int64_t rows,
+INLINE void multiply_block(const job *j, int format, int64_t first_row, int64_t rows,
                            int64_t first_panel, int64_t end_panel) {
-    const int64_t step = step_bytes(format), panel_bytes = a->depth * step;
+    const int64_t step = step_bytes(format), panel_bytes = j->matrix.depth * step;
     if (rows <= 2) {
         /* Too few sums to hide the latency of a multiply-add, so take two panels at once. */
         for (int64_t panel = first_panel; panel < end_panel; panel += 2) {
-            const char *ahead = (const char *)a->weight + (panel + 2) * panel_bytes;
-            if (rows == 1) multiply_tile(a, format, 1, 2, first_row, panel, ahead, step);
-            else multiply_tile(a, format, 2, 2, first_row, panel, ahead, step);
+            const char *ahead = (const char *)j->matrix.weight + (panel + 2) * panel_bytes;
+            if (rows == 1) multiply_tile(j, format, 1, 2, first_row, panel, ahead, step);
+            else multiply_tile(j, format, 2, 2, first_row, panel, ahead, step);
         }
         return;
     }
     const int64_t tiles = ceil_div(rows, TILE_ROWS);
     for (int64_t panel = first_panel; panel < end_panel; panel++) {
-        const char *next_panel = (const char *)a->weight + (panel + 1) * panel_bytes;
+        const char *next_panel = (const char *)j->matrix.weight + (panel + 1) * panel_bytes;
         int64_t row = first_row;
         for (int64_t tile = 0; tile < tiles; tile++) {
             /* Each tile prefetches its share of the next panel: memory works while we do. */
@@ -126,7 +136,7 @@ INLINE void multiply_block(const linear_args *a, int format, int64_t first_row, 
             int64_t height = ceil_div(first_row + rows - row, tiles - tile);
             switch (height) {
 #define CASE(N) \
-    case N: multiply_tile(a, format, N, 1, row, panel, ahead, ceil_div(step, tiles)); break;
+    case N: multiply_tile(j, format, N, 1, row, panel, ahead, ceil_div(step, tiles)); break;
                 FOR_EACH_TILE_HEIGHT(CASE)
 #undef CASE
             }
@@ -136,32 +146,61 @@ INLINE void multiply_block(const linear_args *a, int format, int64_t first_row, 
 }
 
 static void linear_task(const void *argument, int64_t index) {
-    const linear_job *job = argument;
-    const linear_args *a = job->args;
-    int64_t row = index / job->groups * job->block_rows;
-    int64_t rows = min64(job->block_rows, a->rows - row);
-    int64_t panel = index % job->groups * job->group_panels;
-    int64_t end = min64(panel + job->group_panels, a->panels);
-    switch (a->format) {
-    case BFLOAT16: multiply_block(a, BFLOAT16, row, rows, panel, end); break;
-    case FLOAT16: multiply_block(a, FLOAT16, row, rows, panel, end); break;
-    default: multiply_block(a, FLOAT32, row, rows, panel, end);
+    const job *j = argument;
+    while (j->end_task <= index) j++;
+    if (j != argument) index -= j[-1].end_task;
+    int64_t row = index / j->runs * j->block_rows, panel = index % j->runs * j->run_panels;
+    int64_t rows = min64(j->block_rows, j->product.rows - row);
+    int64_t end = min64(panel + j->run_panels, j->matrix.panels);
+    switch (j->matrix.format) {
+    case BFLOAT16: multiply_block(j, BFLOAT16, row, rows, panel, end); break;
+    case FLOAT16: multiply_block(j, FLOAT16, row, rows, panel, end); break;
+    default: multiply_block(j, FLOAT32, row, rows, panel, end);
     }
 }
 
-void chiasm_linear(pool *p, const linear_args *a) {
-    if (a->rows == 0) return;
-    int64_t most_tiles = max64(4, ROW_BLOCK_BYTES / (a->depth * 4 * TILE_ROWS));
-    int64_t tiles = ceil_div(a->rows, TILE_ROWS), blocks = ceil_div(tiles, most_tiles);
-    int64_t block_rows = min64(a->rows, ceil_div(tiles, blocks) * TILE_ROWS);
-    blocks = ceil_div(a->rows, block_rows);
+/* Returns the number of tasks: `least` or more, where the product is large enough. */
+static int64_t divide(job *j, int64_t least) {
+    const int64_t rows = j->product.rows, depth = j->matrix.depth, pairs = j->matrix.panels / 2;
+    if (rows == 0) return 0;
+    int64_t most_tiles = max64(4, ROW_BLOCK_BYTES / (depth * 4 * TILE_ROWS));
+    int64_t tiles = ceil_div(rows, TILE_ROWS);
+    j->block_rows = min64(rows, ceil_div(tiles, ceil_div(tiles, most_tiles)) * TILE_ROWS);
+    int64_t blocks = ceil_div(rows, j->block_rows);
 
-    int64_t pairs = a->panels / 2;
-    int64_t by_balance = ceil_div(pairs * blocks, chiasm_pool_share(p) * TASKS_PER_THREAD);
+    int64_t by_balance = ceil_div(pairs * blocks, least);
     /* A thin product is bound by memory, and takes as long as a full tile would. */
-    int64_t by_time = TASK_PRODUCTS / (max64(block_rows, TILE_ROWS) * a->depth * 4 * LANES);
-    int64_t groups = ceil_div(pairs, max64(1, min64(by_balance, by_time)));
-    linear_job job = {a, block_rows, 2 * ceil_div(pairs, groups), 0};
-    job.groups = ceil_div(a->panels, job.group_panels);
-    parallel_for(p, linear_task, &job, blocks * job.groups);
+    int64_t by_time = TASK_PRODUCTS / (max64(j->block_rows, TILE_ROWS) * depth * 4 * LANES);
+    j->run_panels = 2 * ceil_div(pairs, ceil_div(pairs, max64(1, min64(by_balance, by_time))));
+    j->runs = ceil_div(j->matrix.panels, j->run_panels);
+    return blocks * j->runs;
+}
+
+void multiply_all(pool *p, const matrix *m, const product *products, int64_t count) {
+    const int64_t group_bytes = m->panels * m->depth * step_bytes(m->format);
+    const int64_t least = ceil_div(chiasm_pool_share(p) * TASKS_PER_THREAD, count);
+    job jobs[count];
+    int64_t tasks = 0;
+    for (int64_t i = 0; i < count; i++) {
+        jobs[i] = (job){.product = products[i], .matrix = *m};
+        jobs[i].matrix.weight = (const char *)m->weight + products[i].group * group_bytes;
+        jobs[i].end_task = tasks += divide(&jobs[i], least);
+    }
+    parallel_for(p, linear_task, jobs, tasks);
+}
+
+void chiasm_linear(pool *p, const linear_args *a) {
+    const matrix *m = &a->matrix;
+    product products[m->groups];
+    for (int64_t group = 0; group < m->groups; group++)
+        products[group] = (product){
+            .x = a->x + group * m->depth,
+            .residual = a->residual ? a->residual + group * m->columns : NULL,
+            .out = a->out + group * m->columns,
+            .group = group,
+            .rows = a->rows,
+            .x_stride = m->groups * m->depth,
+            .out_stride = m->groups * m->columns,
+        };
+    multiply_all(p, m, products, m->groups);
 }

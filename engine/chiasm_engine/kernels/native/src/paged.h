@@ -1,0 +1,57 @@
+/* What the two attention kernels share. */
+#ifndef CHIASM_PAGED_H
+#define CHIASM_PAGED_H
+
+#include "chiasm.h"
+#include "simd.h"
+
+enum { STRIP = BLOCK_TOKENS, STRIP_VECTORS = STRIP / LANES };
+
+#define FOR_EACH_SUM \
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
+
+/* sums[r] += x[r, :depth] @ strip[:depth, :16]. Blocks are scattered, so it prefetches `next`. */
+INLINE void multiply_strip(int rows, vec sums[][STRIP_VECTORS], const float *x, int64_t row_stride,
+                           int64_t depth_stride, const float *strip, const float *next,
+                           int64_t depth) {
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++) {
+        vec line[STRIP_VECTORS];
+        __builtin_prefetch(next + k * STRIP);
+        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) line[v] = load(strip + k * STRIP + v * LANES);
+        FOR_EACH_SUM sums[r][v] =
+            multiply_add(splat(x[r * row_stride + k * depth_stride]), line[v], sums[r][v]);
+    }
+}
+
+static inline void rotate(float *head, const float *cos, const float *sin, int64_t half) {
+    for (int64_t i = 0; i < half; i += LANES) {
+        int64_t left = half - i;
+        vec c = load_some(cos + i, left), s = load_some(sin + i, left);
+        vec low = load_some(head + i, left), high = load_some(head + half + i, left);
+        store_some(head + i, low * c - high * s, left);
+        store_some(head + half + i, high * c + low * s, left);
+    }
+}
+
+/* Work is cut into slices of up to `size` tokens of one sequence. Numbering each sequence's slices
+ * from here gives it enough (and at most one that is empty) without a table. */
+static inline int64_t first_slice(const paged_batch *batch, int64_t sequence, int64_t size) {
+    return batch->query_starts[sequence] / size + sequence;
+}
+
+static inline int64_t sequence_of(const paged_batch *batch, int64_t slice, int64_t size) {
+    int64_t low = 0, high = batch->sequences;
+    while (high - low > 1) {
+        int64_t middle = (low + high) / 2;
+        if (first_slice(batch, middle, size) <= slice) low = middle;
+        else high = middle;
+    }
+    return low;
+}
+
+static inline int64_t first_token(const paged_batch *batch, int64_t sequence, int64_t slice,
+                                  int64_t size) {
+    return batch->query_starts[sequence] + (slice - first_slice(batch, sequence, size)) * size;
+}
+
+#endif

@@ -1,0 +1,139 @@
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from msgspec import msgpack
+
+from chiasm_engine.checkpoint import Checkpoint, merged, parse_config
+from chiasm_engine.errors import InvalidRequestError, StartupError
+from chiasm_engine.models.family import ClipSampling, ClipTiming, Family, Layout, PlanContext, Tower
+from chiasm_engine.models.qwen_vl import resizing
+from chiasm_engine.models.qwen_vl.config import (
+    TEXT_DEFAULTS,
+    Options,
+    ProcessorConfig,
+    Qwen2Vision,
+    Qwen25Vision,
+    QwenTextConfig,
+)
+from chiasm_engine.protocol import Grid
+from chiasm_engine.shapes import Size
+from chiasm_engine.validation import parse
+
+if TYPE_CHECKING:
+    from chiasm_engine.layers.builder import LayerBuilder
+
+_IMAGE, _VIDEO = "<|image_pad|>", "<|video_pad|>"
+# transformers' defaults: tokens in a picture, tokens in a pair of frames, and frames in a clip.
+_PICTURE_TOKENS = (4, 1280)
+_CLIP_TOKENS = (128, 768)
+_CLIP_FRAMES = 768
+_CLIP_FPS = 2.0
+
+
+class QwenVL(Family):
+    placeholders = (_IMAGE, _VIDEO)
+    grounding_tokens = tuple(
+        f"<|{kind}_{end}|>" for kind in ("object_ref", "box", "quad") for end in ("start", "end")
+    )
+    vision_prefixes = ("visual.",)
+    decoder_name = "model"
+
+    cut_pixels = staticmethod(resizing.cut_pixels)
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config = checkpoint.config
+        # Published files keep the text settings at the top. Overrides may use either place.
+        values = merged(
+            TEXT_DEFAULTS | config | (config.get("text_config") or {}), checkpoint.overrides
+        )
+        text = parse_config(values, QwenTextConfig)
+        shape = text.decoder_shape(
+            tied_head=text.tie_word_embeddings or bool(config.get("tie_word_embeddings"))
+        )
+        sections = tuple(text.rope.get("mrope_section", (16, 24, 24)))
+        if len(sections) != 3 or sum(sections) != shape.heads.dim // 2:
+            raise StartupError(f"mrope_section {list(sections)} does not fit the attention heads")
+        self.decoder_shape = dataclasses.replace(shape, qkv_bias=True, rope_sections=sections)
+
+        vision = config.get("vision_config") or {}
+        self._vision: Qwen2Vision | Qwen25Vision
+        if config["model_type"] == "qwen2_vl":
+            self._vision, self.coordinates = parse_config(vision, Qwen2Vision), "0-1000"
+        else:
+            self._vision, self.coordinates = parse_config(vision, Qwen25Vision), "processed_pixels"
+        self._processor = parse_config(checkpoint.processor_config, ProcessorConfig, "processor")
+        self._token_area = self._vision.token_side**2
+
+    @staticmethod
+    def rename_tensor(name: str) -> str:
+        return re.sub(r"^model\.(?=visual\.)|(?<=^model\.)language_model\.", "", name)
+
+    def merge_options(self, server: Mapping[str, Any], request: Mapping[str, Any]) -> list[Options]:
+        """Kept apart, because each may spell the same bound in its own way."""
+        layers = [parse(options, Options, "mm_processor_kwargs") for options in (server, request)]
+        if any(layer.most and (layer.least or 0) > layer.most for layer in layers):
+            raise InvalidRequestError("mm_processor_kwargs: min_pixels is more than max_pixels")
+        return layers
+
+    def _areas(self, least: int, most: int, context: PlanContext) -> tuple[int, int]:
+        """Each later bound wins, and moves the opposite one out of its way."""
+        bounds = [(layer.least, layer.most) for layer in context.options]
+        for new_least, new_most in [*bounds, (context.min_pixels, context.max_pixels)]:
+            if new_least:
+                least, most = new_least, max(most, new_least)
+            if new_most:
+                least, most = min(least, new_most), new_most
+        return least, most
+
+    def plan_picture(self, size: Size, context: PlanContext) -> Layout:
+        processor = self._processor
+        published = Options(processor.min_pixels, processor.max_pixels, processor.size)
+        least, most = (tokens * self._token_area for tokens in _PICTURE_TOKENS)
+        areas = self._areas(published.least or least, published.most or most, context)
+        return self._layout(_IMAGE, size, areas, frames=1, times=(0,))
+
+    def _clip_areas(self, context: PlanContext) -> tuple[int, int]:
+        least, most = (tokens * self._token_area for tokens in _CLIP_TOKENS)
+        return self._areas(least, most, context)
+
+    def clip_sampling(self, context: PlanContext) -> ClipSampling:
+        least, _ = self._clip_areas(context)
+        chunks = max(1, context.clip_tokens * self._token_area // least)
+        return ClipSampling(_CLIP_FPS, min(_CLIP_FRAMES, chunks * self._vision.temporal_patch_size))
+
+    def plan_clip(self, size: Size, timing: ClipTiming, context: PlanContext) -> Layout:
+        step = self._vision.temporal_patch_size
+        chunks = -(-timing.frames // step)
+        times = np.arange(chunks, dtype=np.float32)
+        if isinstance(self._vision, Qwen25Vision):
+            # In fp32 and in this order, as the reference does: the product is then truncated.
+            times *= np.float32(step / timing.rate) * np.float32(self._vision.tokens_per_second)
+        # A long clip gets smaller frames rather than a refusal.
+        least, most = self._clip_areas(context)
+        most = max(least, min(most, context.clip_tokens // chunks * self._token_area))
+        return self._layout(_VIDEO, size, (least, most), timing.frames, tuple(map(int, times)))
+
+    def _layout(
+        self,
+        placeholder: str,
+        size: Size,
+        areas: tuple[int, int],
+        frames: int,
+        times: tuple[int, ...],
+    ) -> Layout:
+        side = self._vision.token_side
+        size = resizing.fit_area(size, side, *areas)
+        grid = Grid(size.height // side, size.width // side, times)
+        recipe = resizing.Recipe(size, frames, self._vision.temporal_patch_size, times)
+        tokens = [grid.rows * grid.columns] * len(times)
+        return Layout(placeholder * len(times), tokens, size, msgpack.encode(recipe), grid)
+
+    def build_tower(self, build: "LayerBuilder") -> Tower:
+        from chiasm_engine.models.qwen_vl.tower import QwenTower
+
+        return QwenTower(
+            build.at("visual"), self._vision, self._processor, self.decoder_shape.width
+        )

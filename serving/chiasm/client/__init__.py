@@ -1,0 +1,1 @@
+"""The Python interface: prompts as plain values, and clients that send them over gRPC."""

@@ -1,0 +1,105 @@
+"""Media as Python callers hold it: paths, bytes, URLs and PIL images."""
+
+import io
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+
+from chiasm.v1 import inference_pb2 as pb
+from chiasm_engine.errors import InvalidRequestError
+
+# A string is a URL if it starts like one, and else a path. Paths are read by the client.
+Source = str | os.PathLike[str] | bytes | PIL.Image.Image
+
+_URL = re.compile(r"(data|https?|file):", re.IGNORECASE)
+_PICTURE_BRANDS = (b"hei", b"hev", b"mif", b"msf", b"avi")
+_TS_PACKET_BYTES = 188
+
+
+def _lossless_file(picture: PIL.Image.Image) -> bytes:
+    kind = "PNG" if picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
+    if picture.mode in ("YCbCr", "HSV", "LAB"):
+        picture = picture.convert("RGB")
+    picture.save(file := io.BytesIO(), kind, exif=picture.getexif(), compress_level=1)
+    return file.getvalue()
+
+
+def _source_field(source: Source) -> dict[str, Any]:
+    if isinstance(source, str) and _URL.match(source):
+        return {"url": source}
+    if isinstance(source, bytes):
+        return {"data": source}
+    try:
+        is_picture = isinstance(source, PIL.Image.Image)
+        return {"data": _lossless_file(source) if is_picture else Path(source).read_bytes()}  # type: ignore[arg-type]
+    except OSError as error:
+        raise InvalidRequestError(f"cannot read {source}: {error.strerror or error}") from error
+
+
+@dataclass(frozen=True)
+class Media:
+    _: KW_ONLY
+    detail: str | None = None
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+
+    @property
+    def _resolution(self) -> pb.Resolution:
+        limits = {"min_pixels": self.min_pixels, "max_pixels": self.max_pixels}
+        return pb.Resolution(detail=self.detail, **limits)
+
+
+@dataclass(frozen=True)
+class Image(Media):
+    source: Source
+
+    def part(self) -> pb.Part:
+        return pb.Part(image=pb.Image(**_source_field(self.source), resolution=self._resolution))
+
+
+@dataclass(frozen=True)
+class Video(Media):
+    """A clip, or a list of frames that follow each other at `fps`."""
+
+    source: Source | Sequence[Source]
+    _: KW_ONLY
+    fps: float | None = None
+    max_frames: int | None = None
+
+    def part(self) -> pb.Part:
+        if isinstance(self.source, str | os.PathLike | bytes | PIL.Image.Image):
+            fields = _source_field(self.source)
+        else:
+            fields = {"frames": [pb.Image(**_source_field(frame)) for frame in self.source]}
+        fields |= {"fps": self.fps, "max_frames": self.max_frames}
+        return pb.Part(video=pb.Video(**fields, resolution=self._resolution))
+
+
+@dataclass(frozen=True)
+class Pdf(Media):
+    source: Source
+    _: KW_ONLY
+    pages: str | None = None
+    dpi: float | None = None
+
+    def part(self) -> pb.Part:
+        source = _source_field(self.source)
+        return pb.Part(
+            pdf=pb.Pdf(**source, pages=self.pages, dpi=self.dpi, resolution=self._resolution)
+        )
+
+
+def by_content(source: os.PathLike[str] | bytes | PIL.Image.Image) -> Image | Video | Pdf:
+    """A GIF counts as a picture; wrap it in `Video` to have its frames seen."""
+    data = _source_field(source)["data"]
+    if data[:1024].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"%PDF-"):
+        return Pdf(data)
+    is_mp4 = data[4:8] in (b"ftyp", b"moov", b"mdat", b"wide") and data[8:11] not in _PICTURE_BRANDS
+    is_transport_stream = data[: 4 * _TS_PACKET_BYTES : _TS_PACKET_BYTES] == b"GGGG"
+    is_matroska = data.startswith(b"\x1a\x45\xdf\xa3")
+    return Video(data) if is_mp4 or is_transport_stream or is_matroska else Image(data)

@@ -1,0 +1,87 @@
+"""From plain Python values to the proto's request."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+import PIL.Image
+
+from chiasm.client.media import Image, Pdf, Video, by_content
+from chiasm.v1 import inference_pb2 as pb
+from chiasm_engine.errors import InvalidRequestError
+
+# A bare string is always text. Paths, bytes and PIL images are media, of the kind that they hold.
+Content = str | Image | Video | Pdf | os.PathLike[str] | bytes | PIL.Image.Image
+# One user turn, or messages such as {"role": "user", "content": [Image("a.jpg"), "What is it?"]}.
+# The list is untyped because type checkers take [Image(...), "text"] for a list of objects.
+Prompt = Content | Sequence[Any]
+
+
+class Options(TypedDict, total=False):
+    """proto/chiasm/v1/inference.proto describes each of these."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    top_logprobs: int | None
+    mm_processor_kwargs: Mapping[str, Any]
+    return_token_ids: bool
+    cache_salt: str
+
+
+def _from_openai(part: Mapping[str, Any]) -> Content:
+    kind = part.get("type")
+    if kind == "text":
+        return str(part["text"])
+    if kind not in ("image_url", "video_url"):
+        raise InvalidRequestError(f"a part of type {kind!r} is not supported here")
+    inner = part[kind] if isinstance(part[kind], Mapping) else {"url": part[kind]}
+    fields = {k: v for k, v in {**part, **inner}.items() if k not in ("type", kind, "url")}
+    return (Image if kind == "image_url" else Video)(inner["url"], **fields)
+
+
+def _part(content: Content | Mapping[str, Any]) -> pb.Part:
+    if isinstance(content, Mapping):
+        content = _from_openai(content)
+    if isinstance(content, str):
+        return pb.Part(text=content)
+    return (content if isinstance(content, Image | Video | Pdf) else by_content(content)).part()
+
+
+def _as_list(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and "role" in value
+
+
+def _message(message: Mapping[str, Any]) -> pb.Message:
+    fields = {key: value for key, value in message.items() if key != "content"}
+    return pb.Message(parts=map(_part, _as_list(message.get("content"))), **fields)
+
+
+def build_request(prompt: Prompt, options: Options) -> pb.ChatRequest:
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise InvalidRequestError(f"there is no option {min(unknown)!r}")
+    entries = _as_list(prompt)
+    messages = entries if any(map(is_message, entries)) else [{"role": "user", "content": entries}]
+    fields: dict[str, Any] = {**options, "stop": _as_list(options.get("stop"))}
+    sampling = {
+        name: fields.pop(name) for name in pb.Sampling.DESCRIPTOR.fields_by_name if name in fields
+    }
+    try:
+        return pb.ChatRequest(
+            messages=list(map(_message, messages)), sampling=pb.Sampling(**sampling), **fields
+        )
+    except (TypeError, ValueError, KeyError, AttributeError) as error:
+        raise InvalidRequestError(f"the prompt or an option is malformed: {error}") from error

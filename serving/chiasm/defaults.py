@@ -1,0 +1,5 @@
+"""Values that the server, the clients and the command must agree on."""
+
+HOST = "127.0.0.1"
+GRPC_PORT = 50051
+DEFAULT_ADDRESS = f"{HOST}:{GRPC_PORT}"

@@ -1,0 +1,109 @@
+"""The parts of a message, as OpenAI's, vLLM's and Qwen's clients write them."""
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from chiasm_engine.errors import InvalidRequestError
+from chiasm_engine.inputs import conversation
+
+# vLLM's way to send frames: JPEG files in base64, with commas between them.
+_JPEG_FRAMES = "data:video/jpeg;base64,"
+
+
+class Body(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class _Resolution(Body, kw_only=True):
+    """Options may stand beside a part's URL, or on the part itself."""
+
+    detail: str | None = None
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+
+
+class _Sampled(_Resolution, kw_only=True):
+    fps: float | None = None
+    max_frames: int | None = None
+
+
+class _Paged(_Resolution, kw_only=True):
+    pages: str | None = None
+    dpi: float | None = None
+
+
+class ImageUrl(_Resolution):
+    url: str
+
+
+class VideoUrl(_Sampled):
+    url: str
+
+
+class File(_Paged):
+    file_data: str  # base64, or any URL
+    filename: str | None = None
+
+
+class TextPart(Body, tag="text"):
+    text: str
+
+
+class ImagePart(_Resolution, tag="image_url"):
+    image_url: ImageUrl | str
+
+
+class VideoPart(_Sampled, tag="video_url"):
+    video_url: VideoUrl | str
+
+
+class FramesPart(_Sampled, tag="video"):
+    video: list[str] | str
+
+
+class FilePart(_Paged, tag="file"):
+    file: File
+
+
+Part = TextPart | ImagePart | VideoPart | FramesPart | FilePart
+
+
+def count_parts(content: str | list[Part] | None) -> int:
+    if not isinstance(content, list):
+        return 1
+    conversation.check_part_count(len(content))
+    frames = (part.video for part in content if isinstance(part, FramesPart))
+    return len(content) + sum(len(listed) for listed in frames if isinstance(listed, list))
+
+
+def _fields(part: Struct, source_field: str, label: str) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(part)
+    source = fields.pop(source_field)
+    if isinstance(source, Struct):
+        inner = {k: v for k, v in msgspec.structs.asdict(source).items() if v is not None}
+        source = inner.pop("url" if "url" in inner else "file_data")
+        inner.pop("filename", None)
+        if clashes := [name for name in inner if fields[name] not in (None, inner[name])]:
+            raise InvalidRequestError(f"{label}: {clashes[0]} is given twice, with two values")
+        fields |= inner
+    return {"source": source, "label": label, **fields}
+
+
+def conversation_part(part: Part, label: str) -> conversation.Part:
+    if isinstance(part, TextPart):
+        return part.text
+    if isinstance(part, ImagePart):
+        return conversation.Picture(**_fields(part, "image_url", label))
+    if isinstance(part, FilePart):
+        fields = _fields(part, "file", label)
+        if not re.match(r"\s*[a-zA-Z]+:", fields["source"][:16]):
+            fields["source"] = "data:;base64," + fields["source"]
+        return conversation.Document(**fields)
+    fields = _fields(part, "video_url" if isinstance(part, VideoPart) else "video", label)
+    if isinstance(source := fields["source"], str) and source.startswith(_JPEG_FRAMES):
+        conversation.check_part_count(source.count(","))
+        fields["source"] = [f"data:;base64,{frame}" for frame in source.split(",")[1:]]
+    return conversation.Clip(**fields)

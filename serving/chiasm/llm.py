@@ -1,0 +1,100 @@
+"""A model in this process: no server, and no Ray."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any, Self, Unpack
+
+from tqdm.auto import tqdm
+
+from chiasm.client.prompts import Options, Prompt, build_request, is_message
+from chiasm.client.reply import Reply
+from chiasm.fronts import grpc_messages
+from chiasm.in_process import InProcessStack
+from chiasm.settings import settings_from
+from chiasm_engine.errors import ChiasmError
+
+
+class BatchError(ChiasmError):
+    """Some conversations failed. `results` has each one's reply or error, so none is lost."""
+
+    def __init__(self, results: list[Reply | ChiasmError]) -> None:
+        failed = [index for index, result in enumerate(results) if isinstance(result, ChiasmError)]
+        super().__init__(
+            f"{len(failed)} of {len(results)} conversations failed; "
+            f"conversation {failed[0]}: {results[failed[0]]}"
+        )
+        self.results = results
+
+
+def _shut_down(stack: InProcessStack, loop: asyncio.AbstractEventLoop) -> None:
+    stack.close()
+    loop.call_soon_threadsafe(loop.stop)
+
+
+class LLM:
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        """`settings` are the flags of `chiasm serve`, with underscores."""
+        parsed = settings_from({"model": os.fspath(model), **settings})
+        self._stack = InProcessStack(parsed)
+        # Enough to keep the engine full, without reading every conversation's files at once.
+        self._at_once = 2 * parsed.language.max_num_seqs
+        # A loop of its own, so that `chat` works inside a notebook's or a server's.
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="chiasm-llm", daemon=True).start()
+        self._finalizer = weakref.finalize(self, _shut_down, self._stack, self._loop)
+
+    def chat(
+        self,
+        conversations: Prompt | Sequence[Prompt],
+        *,
+        progress: bool = True,
+        **options: Unpack[Options],
+    ) -> list[Reply]:
+        """Answers a list of conversations, in order. A list of messages is one conversation."""
+        if not self._finalizer.alive:
+            raise ChiasmError("this LLM is closed")
+        is_list = isinstance(conversations, list | tuple)
+        prompts: Any = conversations
+        if not is_list or any(map(is_message, prompts)):
+            prompts = [conversations]
+        with tqdm(total=len(prompts), unit="answer", disable=not progress) as bar:
+            work = asyncio.run_coroutine_threadsafe(self._run(prompts, options, bar), self._loop)
+            try:
+                results = work.result()
+            finally:
+                work.cancel()  # on Ctrl-C
+        replies = [result for result in results if isinstance(result, Reply)]
+        if len(replies) < len(results):
+            raise BatchError(results)
+        return replies
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def _run(
+        self, prompts: Sequence[Prompt], options: Options, bar: "tqdm[Any]"
+    ) -> list[Reply | ChiasmError]:
+        turn = asyncio.Semaphore(self._at_once)
+
+        async def answer(prompt: Prompt) -> Reply | ChiasmError:
+            async with turn:
+                try:
+                    request = await asyncio.to_thread(build_request, prompt, options)
+                    return Reply.from_proto(
+                        await grpc_messages.answer(self._stack.service, request)
+                    )
+                except ChiasmError as error:
+                    return error
+                finally:
+                    bar.update()
+
+        return await asyncio.gather(*map(answer, prompts))

@@ -1,0 +1,1 @@
+"""Where media may come from: data URLs, the public web, and one local folder."""
