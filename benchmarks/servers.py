@@ -64,3 +64,9 @@ def chiasm(model: object, *flags: object) -> Iterator[tuple[Running, str]]:
     command = [CHIASM, "serve", model, "--http-port", http, "--grpc-port", grpc, *flags]
     with running(command, http) as server:
         yield server, f"127.0.0.1:{grpc}"
+
+
+def peak_rss(pid: int) -> int:
+    """The most that a process has had resident, in bytes. Linux only."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM"))

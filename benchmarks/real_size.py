@@ -1,0 +1,128 @@
+"""Serves random weights of a published shape: load time, each role's peak memory, and speed.
+
+    python -m benchmarks.real_size PUBLISHED_FOLDER SCRATCH_FOLDER
+
+For Qwen it also times transformers in fp32 on the same request. Speed is given beside the limit
+that this machine's memory bandwidth sets on reading a step's weights.
+"""
+
+import json
+import math
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+import chiasm
+from benchmarks import servers
+from benchmarks.random_checkpoint import listed_shapes, write_checkpoint
+from chiasm.samples import PHOTO
+from chiasm_engine.model import Model
+from chiasm_engine.settings import ModelSettings
+
+TOKENS = 32
+QUESTION = "Describe this photo."
+
+
+def photo(shift: int) -> Image.Image:
+    return Image.open(PHOTO).crop((shift, 0, shift + 364, 364))
+
+
+def bandwidth() -> float:
+    """The best of several passes over a gigabyte, in bytes a second."""
+    values, best = torch.from_numpy(torch.ones(1 << 28).numpy().copy()), math.inf
+    for _ in range(10):
+        started = time.perf_counter()
+        values.sum()
+        best = min(best, time.perf_counter() - started)
+    return values.nbytes / best
+
+
+def weight_bytes(published: Path, model: Model) -> tuple[dict[str, int], float]:
+    """Each role's, and what one decode step reads."""
+    family, roles, step = model.family, {"encoder": 0, "language": 0}, 0.0
+    shape = family.decoder_shape
+    for name, dimensions in listed_shapes(published).items():
+        size = 2 * math.prod(dimensions)
+        if name.startswith(family.vision_prefixes):
+            roles["encoder"] += size
+            continue
+        roles["language"] += size
+        if shape.experts and ".experts." in name:
+            step += size * shape.experts.routing.active / shape.experts.total
+        elif shape.tied_head or "embed_tokens" not in name:
+            step += size
+    return roles, step
+
+
+def measure_platform(folder: Path, roles: dict[str, int]) -> tuple[float, float]:
+    with servers.chiasm(folder) as (server, address), chiasm.Client(address) as client:
+        print(f"ready in {server.ready_seconds:.1f} s")
+        firsts, gaps = [], []
+        for shift in range(3):
+            started = time.perf_counter()
+            pieces = client.stream(
+                [photo(shift), QUESTION], temperature=0, max_tokens=TOKENS, ignore_eos=True
+            )
+            arrivals = [time.perf_counter() for _ in pieces]
+            firsts.append(arrivals[0] - started)
+            gaps.append((arrivals[-1] - arrivals[0]) / (TOKENS - 1))
+        print(f"prompt: {client.count_tokens([photo(0), QUESTION])} tokens")
+        for replica in client.status().replicas:
+            if weights := roles.get(replica.role):
+                peak = servers.peak_rss(replica.pid)
+                print(f"{replica.role}: peak {peak / 1e9:.2f} GB, weights {weights / 1e9:.2f} GB")
+    return statistics.median(firsts), statistics.median(gaps)
+
+
+def measure_transformers(folder: Path) -> tuple[float, float]:
+    import transformers
+
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    pixels = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)(
+        photo(0), return_tensors="pt"
+    )
+    template = json.loads((folder / "chat_template.json").read_text())["chat_template"]
+    messages = [
+        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
+    ]
+    text = tokenizer.apply_chat_template(
+        messages, chat_template=template, add_generation_prompt=True, tokenize=False
+    )
+    pad = "<|image_pad|>"
+    ids = tokenizer(
+        text.replace(pad, pad * (len(pixels["pixel_values"]) // 4)), return_tensors="pt"
+    )["input_ids"]
+    kinds = (ids == model.config.image_token_id).long()
+
+    def seconds(tokens: int) -> float:
+        started = time.perf_counter()
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        model.generate(input_ids=ids, mm_token_type_ids=kinds, **pixels, do_sample=False, **lengths)
+        return time.perf_counter() - started
+
+    first = min(seconds(1), seconds(1))
+    return first, (seconds(TOKENS) - first) / (TOKENS - 1)
+
+
+def main(published: Path, folder: Path) -> None:
+    if not (folder / "model.safetensors.index.json").exists():
+        write_checkpoint(published, folder)
+    model = Model(ModelSettings(str(folder)))
+    roles, step_bytes = weight_bytes(published, model)
+    first, gap = measure_platform(folder, roles)
+    print(f"chiasm: first token {first:.2f} s, token gap {1000 * gap:.0f} ms")
+    speed = bandwidth()
+    limit = 1000 * step_bytes / speed
+    print(f"limit: {step_bytes / 1e9:.2f} GB at {speed / 1e9:.1f} GB/s, {limit:.0f} ms")
+    if model.checkpoint.config["model_type"].startswith("qwen"):
+        first, gap = measure_transformers(folder)
+        print(f"transformers: first token {first:.2f} s, token gap {1000 * gap:.0f} ms")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]))
