@@ -68,3 +68,10 @@ def stack(run, miniature):
 def slow_miniature(tmp_path_factory):
     """16 tokens a tile, but 4,096 patches: slow enough to watch the encoder from outside."""
     return miniatures.smolvlm(tmp_path_factory.mktemp("slow"), tile=256, patch=4, merge=16)
+
+
+@pytest.fixture(scope="session", params=["2", "2.5"], ids="Qwen{}-VL".format)
+def qwen(request, tmp_path_factory):
+    """In the published layout. Like the releases, the smaller ties its head."""
+    folder = tmp_path_factory.mktemp("qwen")
+    return miniatures.qwen(folder, request.param, published=True, tied=request.param == "2")

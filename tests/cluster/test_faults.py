@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import grpc
 import pytest
@@ -55,6 +56,7 @@ def test_tiles_lost_with_an_encoder_are_asked_for_again(server):
 
 
 def test_a_killed_router_is_replaced_and_its_work_stops(server):
+    before = server.stats()["generated_tokens"]
     stream = server.grpc.ChatStream(request("Go on", max_tokens=32000))
     next(stream)
     os.kill(server.replicas("router")[0].pid, signal.SIGKILL)
@@ -62,6 +64,8 @@ def test_a_killed_router_is_replaced_and_its_work_stops(server):
         list(stream)
     reply = server.grpc.Chat(request(png(3)), wait_for_ready=True, timeout=120)
     assert reply.usage.completion_tokens == 12
+    server.wait_until_idle()
+    assert server.stats()["generated_tokens"] - before < 30000
 
 
 def test_sigterm_lets_short_streams_finish_and_ends_long_ones_with_an_error(miniature):
@@ -88,10 +92,10 @@ def test_nothing_outlives_a_killed_server(miniature, tmp_path):
         server.grpc.Chat(request(png(1)))
         processes = server.processes()
         raylet = next(process for process in processes if process.name() == "raylet")
-        folder = os.path.dirname(raylet.environ()["HOME"])  # noqa: PTH120
+        folder = Path(raylet.environ()["HOME"]).parent
         server.process.kill()
-        wait_for(lambda: not alive(processes), 30)
-        shutil.rmtree(folder)
+        wait_for(lambda: not server.processes(), 30)
+        assert not folder.exists()
 
 
 @pytest.mark.parametrize("phase", ["Starting Ray", "loading weights"])
@@ -99,10 +103,10 @@ def test_ctrl_c_during_start_up_leaves_nothing(miniature, phase):
     server = Server(miniature)
     try:
         server.wait_for_output(phase)
-        processes = wait_for(lambda: len(found := server.processes()) > 2 and found)
+        wait_for(lambda: len(server.processes()) > 2)
         server.interrupt()
         assert server.process.wait(60) == 130
-        wait_for(lambda: not alive(processes), 10)
+        wait_for(lambda: not server.processes(), 10)
         assert "Traceback" not in server.output
     finally:
         server.__exit__()
@@ -119,3 +123,11 @@ def test_a_replicas_reason_for_not_starting_reaches_the_user(miniature, tmp_path
     assert result.stderr.splitlines()[-1] == (
         "chiasm serve: error: the checkpoint has an unexpected tensor model.text_model.extra"
     )
+
+
+def test_the_command_ends_with_an_error_when_ray_dies(miniature):
+    with Server(miniature) as server:
+        next(process for process in server.processes() if process.name() == "raylet").kill()
+        assert server.process.wait(60) == 1
+        assert "Ray's raylet died" in server.output.splitlines()[-1]
+        wait_for(lambda: not server.processes(), 10)

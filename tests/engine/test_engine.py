@@ -76,6 +76,23 @@ def test_cancelling_stops_the_encoder_and_spares_a_request_that_shares_its_work(
     assert_twins(answer, stack.ask("c", png(2), options=MANY_TILES, salt="cold"))
 
 
+def test_a_long_document_takes_turns_with_other_requests(new_stack, miniature, tower_permits):
+    stack = new_stack(miniature, encoder_batch_patches=1)
+
+    async def scenario():
+        pages = asyncio.create_task(stack.service.complete(chat(*map(png, range(20)))))
+        await until(lambda: stack.encoder.stats.chunks_pending)
+        photo = chat(png(99), options={"do_image_splitting": False})
+        answer = asyncio.create_task(stack.service.complete(photo))
+        await until(lambda: stack.encoder.stats.chunks_pending == 11)
+        await until(lambda: len(stack.encoder._batcher._queue) == 4)  # and one in the tower
+        tower_permits.release(5)
+        await answer
+        pages.cancel()
+
+    stack.run(scenario())
+
+
 def test_closing_a_stream_stops_generation(stack):
     async def scenario():
         before = stack.engine.stats.generated_tokens

@@ -1,16 +1,17 @@
 """Each build of the native kernels against the torch oracle, on sizes that fit no vector."""
 
 import time
+from typing import NamedTuple
 
 import pytest
 import torch
 
-from chiasm_engine.kernels.interface import Activation, Heads, PagedBatch, Rotation
+from chiasm_engine.kernels.interface import Activation, LatentInputs, PagedBatch, Rotation
 from chiasm_engine.kernels.native import build
 from chiasm_engine.kernels.native.library import ThreadPool, best_library, open_library
 from chiasm_engine.kernels.native.ops import NativeKernels
 from chiasm_engine.kernels.reference import ReferenceKernels
-from chiasm_engine.shapes import BLOCK_TOKENS, blocks_for
+from chiasm_engine.shapes import BLOCK_TOKENS, Heads, Routing, blocks_for
 
 oracle = ReferenceKernels()
 
@@ -54,7 +55,7 @@ def test_linear(native, dtype, activation):
         )
 
 
-@pytest.mark.parametrize("activation", [Activation.GELU_TANH, Activation.SWIGLU], ids=str)
+@pytest.mark.parametrize("activation", Activation, ids=str)
 def test_activations_hold_at_the_extremes(native, activation):
     x = torch.tensor([-1e4, -90, -30, -5, -1e-8, 0, 1e-8, 5, 30, 90, 1e4])[:, None]
     weight = torch.ones(2, 1)
@@ -91,10 +92,38 @@ def test_norms(native, rows, width):
     assert_close(*(k.layer_norm(x, weight, bias, 1e-5) for k in (native, oracle)))
 
 
-def attend_in_steps(kernels, heads, sequences, step_tokens):
+class Plain(Heads):
+    def width(self):
+        return (self.query + 2 * self.kv) * self.dim
+
+    def new_cache(self, kernels, blocks):
+        return kernels.new_kv_cache(blocks, self)
+
+    def attend(self, kernels, qkv, *step):
+        return kernels.paged_attention(qkv, self, *step)
+
+
+class Latent(NamedTuple):
+    heads: int
+    rank: int
+    dim: int  # rotated
+
+    def width(self):
+        return (self.heads + 1) * (self.rank + self.dim)
+
+    def new_cache(self, kernels, blocks):
+        return kernels.new_latent_cache(blocks, self.rank + self.dim)
+
+    def attend(self, kernels, joined, *step):
+        widths = [self.heads * self.rank, self.heads * self.dim, self.rank, self.dim]
+        inputs = LatentInputs(*(part.contiguous() for part in joined.split(widths, dim=1)))
+        return kernels.latent_attention(inputs, 0.1, *step)
+
+
+def attend_in_steps(kernels, attention, sequences, step_tokens):
     """Feeds each sequence `step_tokens` at a time through shuffled blocks full of NaN."""
     most = max(blocks_for(len(qkv)) for qkv in sequences)
-    cache = kernels.new_kv_cache(most * len(sequences), heads)
+    cache = attention.new_cache(kernels, most * len(sequences))
     for half in cache:
         half.fill_(torch.nan)
     tables = torch.randperm(most * len(sequences)).view(-1, most).int()
@@ -110,32 +139,71 @@ def attend_in_steps(kernels, heads, sequences, step_tokens):
             torch.tensor([span[-1] + 1 for span in spans]).int(),
             tables[live],
         )
-        angles = torch.cat(spans)[:, None] * torch.linspace(1, 0.001, heads.dim // 2).double()
+        angles = torch.cat(spans)[:, None] * torch.linspace(1, 0.001, attention.dim // 2).double()
         rotation = Rotation(angles.cos().float(), angles.sin().float())
         qkv = torch.cat([sequences[i][span] for i, span in pairs])
-        mixed = kernels.paged_attention(qkv, heads, rotation, cache, batch)
+        mixed = attention.attend(kernels, qkv, rotation, cache, batch)
         for i, part in zip(live, mixed.split([len(span) for span in spans]), strict=True):
             outputs[i].append(part)
     return torch.cat([torch.cat(parts) for parts in outputs])
 
 
 @pytest.mark.parametrize(
-    "heads", [Heads(9, 3, 64), Heads(7, 1, 128), Heads(2, 2, 10), Heads(50, 1, 8)], ids=str
+    "attention",
+    [
+        *(Plain(9, 3, 64), Plain(7, 1, 128), Plain(2, 2, 10), Plain(50, 1, 8)),
+        *(Latent(3, 12, 6), Latent(18, 64, 16)),
+    ],
+    ids=str,
 )
-def test_paged_attention_at_any_chunk_size(native, heads):
-    width = (heads.query + 2 * heads.kv) * heads.dim
-    sequences = [torch.randn(length, width) for length in (1, 16, 17, 290, 45)]
-    whole = attend_in_steps(native, heads, sequences, 1000)
-    assert_close(whole, attend_in_steps(oracle, heads, sequences, 100))
+def test_paged_attention_at_any_chunk_size(native, attention):
+    sequences = [torch.randn(length, attention.width()) for length in (1, 16, 17, 290, 45)]
+    whole = attend_in_steps(native, attention, sequences, 1000)
+    assert_close(whole, attend_in_steps(oracle, attention, sequences, 100))
     for step_tokens in (1, 37):
-        assert torch.equal(attend_in_steps(native, heads, sequences, step_tokens), whole)
+        assert torch.equal(attend_in_steps(native, attention, sequences, step_tokens), whole)
 
 
+@pytest.mark.parametrize("rotated", [False, True])
 @pytest.mark.parametrize("heads", [Heads(3, 3, 64), Heads(2, 2, 72)], ids=str)
-def test_segment_attention(native, heads):
+def test_segment_attention(native, heads, rotated):
     lengths = [5, 529, 1, 64]
     qkv = torch.randn(sum(lengths), 3 * heads.query * heads.dim)
-    assert_close(*(k.segment_attention(qkv, heads, lengths) for k in (native, oracle)))
+    angles = torch.randn(len(qkv), heads.dim // 2)
+    rotation = Rotation(angles.cos(), angles.sin()) if rotated else None
+    assert_close(
+        *(k.segment_attention(qkv.clone(), heads, lengths, rotation) for k in (native, oracle))
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_groups_and_reading_rows_back(native, dtype):
+    weights, x, rows = torch.randn(3, 70, 21).to(dtype), torch.randn(9, 63), torch.randperm(70)
+    assert_close(
+        *(k.linear(x, k.pack_groups(weights, 3, Activation.IDENTITY)) for k in (native, oracle))
+    )
+    matrix = native.pack(weights[0], None, Activation.IDENTITY)
+    assert torch.equal(native.weight_rows(matrix, rows), weights[0, rows])
+
+
+@pytest.mark.parametrize("tokens", [1, 50])
+@pytest.mark.parametrize(
+    "routing", [Routing(3, False, False, 1.0), Routing(6, True, True, 2.0)], ids=str
+)
+def test_experts_and_that_only_the_chosen_are_read(native, routing, tokens):
+    x, residual, logits = torch.randn(tokens, 37), torch.randn(tokens, 37), torch.randn(tokens, 11)
+    logits[:, 4] = -50
+    bias = 0.1 * torch.randn(11) if routing.sigmoid else None
+    ups, downs = torch.randn(11, 2 * 19, 37).bfloat16() / 6, torch.randn(11, 37, 19).bfloat16() / 4
+    ups[4] = downs[4] = torch.nan
+
+    def mix(kernels):
+        routes = kernels.route(logits, bias, routing)
+        up = kernels.pack_groups(ups, 11, Activation.SWIGLU)
+        down = kernels.pack_groups(downs, 11, Activation.IDENTITY)
+        return routes, kernels.experts(x, routes, up, down, residual)
+
+    assert_close(mix(native), mix(oracle))
 
 
 def test_sampling_draws_the_oracles_tokens(native):

@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from chiasm_engine.errors import StartupError
+from chiasm_engine.host import usable_cores, usable_memory
 from chiasm_engine.kernels.reference import ReferenceKernels
 from chiasm_engine.layers.weights import Weights
 from chiasm_engine.loading import load_decoder, load_tower
 from chiasm_engine.model import Model
 from chiasm_engine.platforms import cpu
-from chiasm_engine.platforms.host import usable_cores
 from chiasm_engine.scheduler.limits import limits_for
 from chiasm_engine.settings import LanguageSettings, ModelSettings
 from tests.support.stack import assert_twins
@@ -55,6 +55,7 @@ def test_a_wrong_tensor_is_named(new_stack, folder, changes, message):
         ({"hf_overrides": {"model_type": "bert"}}, "'bert' is not supported"),
         ({"hf_overrides": {"text_config": {"hidden_act": "relu"}}}, "hidden_act"),
         ({"hf_overrides": {"text_config": {"rope_parameters": {"rope_type": "yarn"}}}}, "'yarn'"),
+        ({"hf_overrides": {"quantization_config": {"quant_method": "gptq"}}}, "scheme 'gptq'"),
         ({"max_model_len": 40000}, "more than the model's context of 32768"),
         ({"kv_cache_memory_bytes": 1000}, "needs 16777216 bytes of KV cache"),
     ],
@@ -136,3 +137,11 @@ def test_threads_follow_the_cpu_quota(tmp_path, monkeypatch, membership, files, 
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(tmp_path, tmp_path / "membership") == cores
+
+
+def test_the_default_context_follows_the_memory_limit(miniature, tmp_path, monkeypatch):
+    (tmp_path / "membership").write_text("0::/")
+    (tmp_path / "memory.max").write_text(str(4 * 512 * 5000))
+    limit = usable_memory(tmp_path, tmp_path / "membership")
+    monkeypatch.setattr("chiasm_engine.model.usable_memory", lambda: limit)
+    assert Model(ModelSettings(str(miniature))).max_len == 4096

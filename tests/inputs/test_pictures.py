@@ -108,7 +108,7 @@ def test_a_cmyk_jpeg_is_not_inverted():
 @pytest.mark.parametrize("kind", pictures.FORMATS)
 def test_the_bytes_decide_the_format(stack, kind):
     data = encoded(UPRIGHT, kind)
-    mislabelled = Picture(data_url(data, "text/plain"), "part")
+    mislabelled = Picture(data_url(data, "text/plain"), label="part")
     assert_twins(stack.ask(mislabelled), stack.ask(encoded(pictures.decode(data))))
 
 
@@ -132,7 +132,7 @@ def test_every_spelling_of_base64_is_the_same_cache_entry(stack):
         f"data:image/png;base64,{base64.urlsafe_b64encode(data).decode()}",
         f"DATA:image/png;charset=utf-8;BASE64,{padded.replace('+', '%2B').replace('=', '%3D')}",
     ):
-        assert_twins(stack.ask(Picture(url, "part"), salt=salt), first)
+        assert_twins(stack.ask(Picture(url, label="part"), salt=salt), first)
     assert stack.encoder.stats.chunks_encoded == encoded_chunks
 
 
@@ -161,7 +161,7 @@ def truncated_files():
 )
 def test_a_bad_file_is_refused_by_name_and_the_next_is_answered(stack, source, message):
     with pytest.raises(InvalidRequestError, match=f"^second part: .*({message})"):
-        stack.ask(png(1), Picture(source, "second part"))
+        stack.ask(png(1), Picture(source, label="second part"))
     assert len(stack.ask(png(1)).token_ids) == 12
     stack.run(until(stack.is_idle))
 
@@ -194,3 +194,48 @@ def test_a_decoder_that_crashes_or_hangs_costs_one_request(new_stack, miniature,
     stack.run(scenario())
     assert pid not in stack.decoders.pids
     assert len(stack.ask(png(2)).token_ids) == 12
+
+
+@pytest.mark.parametrize(
+    ("limits", "size"),
+    [
+        ({}, (640, 512)),
+        ({"detail": "high"}, (640, 512)),
+        ({"detail": "low"}, (576, 448)),
+        ({"max_pixels": 64 * 64 * 7}, (128, 128)),
+        ({"max_pixels": 1}, (64, 64)),
+        ({"min_pixels": 500_000}, (832, 640)),
+    ],
+    ids=str,
+)
+def test_each_picture_may_have_its_own_resolution(stack, limits, size):
+    request = chat(Picture(png(1), **limits), png(1), options={"size": {"longest_edge": 640}})
+    sizes = [item.layout.processed_size for item in stack.run(stack.intake.prepare(request)).media]
+    assert sizes == [size, (640, 512)]
+
+
+@pytest.mark.parametrize(
+    ("part", "options", "message"),
+    [
+        (Picture(png(1), detail="tiny"), {}, "detail: invalid enum value 'tiny'"),
+        (Picture(png(1), min_pixels=9, max_pixels=8), {}, "min_pixels is more than max_pixels"),
+        (Picture(png_declaring(100_000_000, 1)), {"do_resize": False}, "would make 1562501 tiles"),
+    ],
+)
+def test_impossible_resolutions_are_refused(stack, part, options, message):
+    with pytest.raises(InvalidRequestError, match=f"^the part: .*{message}"):
+        stack.ask(part, options=options)
+
+
+def test_an_agents_old_screenshots_are_neither_decoded_nor_encoded_again(
+    new_stack, miniature, monkeypatch
+):
+    stack, decoded = new_stack(miniature), []
+    pixels = stack.decoders.pixels
+    monkeypatch.setattr(stack.decoders, "pixels", lambda *job: decoded.append(job) or pixels(*job))
+    for newest in range(1, 9):  # the history grows to five, and then slides
+        window = [png(seed) for seed in range(max(0, newest - 5), newest)]
+        answer = stack.ask(*(part for shot in window for part in (shot, "What next?")))
+        assert (len(decoded), stack.encoder.stats.chunks_encoded) == (newest, 5 * newest)
+    cold = stack.ask(*(part for shot in window for part in (shot, "What next?")), salt="cold")
+    assert_twins(answer, cold)

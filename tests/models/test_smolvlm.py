@@ -12,13 +12,19 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from chiasm.samples import PHOTO
+from chiasm_engine.inputs.conversation import Clip
 from chiasm_engine.inputs.tokenizer import Tokenizer
-from chiasm_engine.kernels.reference import ReferenceKernels
 from chiasm_engine.model import Model
+from chiasm_engine.models.family import PlanContext
 from chiasm_engine.settings import ModelSettings
 from chiasm_engine.shapes import Size
-from tests.support.media import encoded, picture, png
-from tests.support.oracle import Oracle
+from tests.support.media import clip, encoded, picture, png
+from tests.support.oracle import (
+    Oracle,
+    check_alone_then_batched,
+    check_batched,
+    engine_configurations,
+)
 from tests.support.requirements import SMOLVLM, SMOLVLM2
 from tests.support.stack import chat, turn
 
@@ -55,31 +61,7 @@ def miniature_cases(oracle):
     return [(request, oracle.expect(request)) for request in requests.values()]
 
 
-def check_alone_then_batched(stack, expectations, **tolerance):
-    for request, expected in expectations:
-        expected.check_answer(stack.answer(request)[0], **tolerance)
-    check_batched(stack, expectations, **tolerance)
-
-
-def check_batched(stack, expectations, **tolerance):
-    answers = stack.answer(*(request for request, _ in expectations))
-    for answer, (_, expected) in zip(answers, expectations, strict=True):
-        expected.check_answer(answer, **tolerance)
-    return answers
-
-
-@pytest.mark.parametrize(
-    "configuration",
-    [
-        {},
-        {"max_num_batched_tokens": 1},
-        {"max_num_batched_tokens": 7},
-        {"max_num_batched_tokens": 23, "embedding_window_bytes": 1, "encoder_cache_bytes": 0},
-        {"max_num_batched_tokens": 4096, "enable_prefix_caching": False, "enforce_eager": True},
-        {"kernels": ReferenceKernels, "max_num_batched_tokens": 50},
-    ],
-    ids=lambda configuration: ",".join(configuration) or "defaults",
-)
+@engine_configurations
 def test_miniature_equals_transformers(new_stack, miniature, miniature_cases, configuration):
     check_batched(new_stack(miniature, **configuration), miniature_cases)
     check_alone_then_batched(new_stack(miniature, **configuration), miniature_cases)
@@ -104,9 +86,11 @@ def test_tiles_equal_the_processors(stack, oracle, width, height, edge, split, r
     options = {"size": {"longest_edge": edge}, "do_image_splitting": split, "do_resize": resize}
     image, family = picture(0, width, height), stack.model.family
     theirs = oracle.inputs(request := chat(encoded(image), options=options))
-    layout = family.plan_picture(Size(width, height), options)
+    layout = family.plan_picture(
+        Size(width, height), PlanContext(family.merge_options({}, options))
+    )
     tiles = np.concatenate(
-        [*family.cut_pixels(image, layout.recipe, range(len(layout.chunk_tokens)))]
+        [*family.cut_pixels(lambda _: [image], layout.recipe, range(len(layout.chunk_tokens)))]
     )
     ours = torch.from_numpy(tiles).permute(0, 3, 1, 2) / 127.5 - 1
     torch.testing.assert_close(ours, theirs["pixel_values"][0], atol=1e-6, rtol=0)
@@ -152,3 +136,21 @@ def test_real_weights_equal_transformers(new_stack, real_weights, name, names):
             folder, dtype="float32", max_num_batched_tokens=2048, enable_prefix_caching=False
         )
         check_alone_then_batched(cold, expectations, **REAL_TOLERANCE)
+
+
+def test_clips_and_pictures_in_any_order_equal_transformers(stack, oracle):
+    first, second = ([png(seed, 80, 60) for seed in seeds] for seeds in (range(5), range(70, 133)))
+    clips = Clip(first, fps=2), Clip(second, fps=1)
+    request = chat("Before", clips[0], png(9), "between", clips[1], top_logprobs=20)
+    oracle.expect(request).check_answer(stack.answer(request)[0])
+
+
+def test_a_clip_on_real_weights_equals_transformers(new_stack, real_weights):
+    folder, photo = real_weights(SMOLVLM2), Image.open(PHOTO)
+    frames = [photo.crop((left, 100, left + 320, 340)) for left in (40, 160)]
+    listed = chat(Clip(list(map(encoded, frames)), fps=1), "Describe this video.", top_logprobs=20)
+    expected = Oracle(folder).expect(listed)
+    answer = new_stack(folder).ask(
+        Clip(clip(frames, rate=1)), "Describe this video.", top_logprobs=20
+    )
+    expected.check_answer(answer, **REAL_TOLERANCE)

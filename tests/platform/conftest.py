@@ -8,7 +8,7 @@ from tests.support.server import Server
 def server(request, slow_miniature):
     """Every test of behaviour runs in both modes. With no embedding cache, only KV can be warm."""
     flags = ["--served-model-name", "mini", "--encoder-cache-bytes", 0, "--dtype", "float32"]
-    flags += ["--max_request_bytes", 12_000_000]
+    flags += ["--max_request_bytes", 12_000_000, "--allowed-media-domains", "127.0.0.1"]
     if request.param == "colocated":
         flags += ["--encoder", "colocated"]
     with Server(slow_miniature, *flags) as running:

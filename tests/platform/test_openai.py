@@ -1,6 +1,6 @@
-import contextlib
+import http.client
+import json
 
-import httpx
 import openai
 import pytest
 
@@ -128,12 +128,11 @@ def test_work_stops_when_the_client_leaves(server, stage, stream):
     edge = 4096 if stage == "encoding" else 256
     body |= {"mm_processor_kwargs": {"size": {"longest_edge": edge}}, "cache_salt": fresh_salt()}
     before = server.stats()
-    with (
-        contextlib.suppress(httpx.ReadTimeout),
-        server.http.stream("POST", ROUTE, json=body, timeout=httpx.Timeout(60, read=1)),
-    ):
-        pass
-    wait_for(lambda: server.stats()["prompt_tokens"] > before["prompt_tokens"])
+    counter = "chunks_encoded" if stage == "encoding" else "generated_tokens"
+    connection = http.client.HTTPConnection("127.0.0.1", server.http_port)
+    connection.request("POST", ROUTE, json.dumps(body))
+    wait_for(lambda: server.stats()[counter] > before[counter])
+    connection.close()
     server.wait_until_idle()
     after = server.stats()
     assert after["generated_tokens"] - before["generated_tokens"] < 20000

@@ -1,5 +1,6 @@
 """Seeded miniature checkpoints, written by transformers so that it can serve as their oracle."""
 
+import copy
 import json
 
 import tokenizers
@@ -85,6 +86,66 @@ def smolvlm(folder, *, tile=64, patch=8, merge=2, seed=0):
             "max_image_size": {"longest_edge": tile},
         },
     }
+    for name, values in files.items():
+        (folder / name).write_text(json.dumps(values))
+    return folder
+
+
+QWEN_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for p in m.content %}"
+    "{{ p.text if p.type == 'text' else '<|vision_start|><|%s_pad|><|vision_end|>' % p.type }}"
+    "{% endfor %}<|im_end|>\n{% endfor %}{{ '<|im_start|>assistant\\n' }}"
+)
+_QWEN_TOKENS = ["endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad"]
+_QWEN_TOKENS += ["video_pad", "box_start", "box_end", "object_ref_start", "object_ref_end"]
+
+
+def qwen_tokenizer():
+    tokenizer = byte_level_tokenizer(
+        [f"<|{name}|>" for name in _QWEN_TOKENS], eos_token="<|im_end|>"
+    )
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
+    ids = {name: tokenizer.convert_tokens_to_ids(f"<|{name}|>") for name in _QWEN_TOKENS}
+    markers = {"image": "image_pad", "video": "video_pad"}
+    markers |= {"vision_start": "vision_start", "vision_end": "vision_end"}
+    return tokenizer, {f"{key}_token_id": ids[name] for key, name in markers.items()}
+
+
+def qwen(folder, generation, *, published, tied):
+    """`published` is the layout on the hub, in one file. The other is transformers 5's, sharded."""
+    tokenizer, token_ids = qwen_tokenizer()
+    sizes = {"hidden_size": 64, "intermediate_size": 90, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": len(tokenizer) + 5}
+    sizes |= {
+        "max_position_embeddings": 32768,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    rope = {"type": "mrope", "mrope_section": [2, 3, 3]}
+    if generation == "2":
+        kind = transformers.Qwen2VLForConditionalGeneration
+        vision = {"depth": 2, "embed_dim": 32, "num_heads": 2, "mlp_ratio": 2, "hidden_size": 64}
+    else:
+        kind = transformers.Qwen2_5_VLForConditionalGeneration
+        vision = {"depth": 3, "hidden_size": 32, "num_heads": 2, "intermediate_size": 45}
+        vision |= {"out_hidden_size": 64, "fullatt_block_indexes": [1], "tokens_per_second": 2}
+    flat = {**sizes, **token_ids, "rope_theta": 100.0, "rope_scaling": rope}
+    flat |= {"vision_config": vision, "tie_word_embeddings": tied}
+    model = randomise(kind(kind.config_class(**copy.deepcopy(flat))), seed=2)
+    tokenizer.save_pretrained(folder)
+
+    if published:
+        model.save_pretrained(folder)
+        files = {
+            "config.json": {**flat, "model_type": kind.config_class.model_type},
+            "chat_template.json": {"chat_template": QWEN_TEMPLATE},
+            "preprocessor_config.json": {"min_pixels": 3136, "max_pixels": 12845056},
+        }
+    else:
+        model.save_pretrained(folder, save_original_format=False, max_shard_size="100KB")
+        (folder / "chat_template.jinja").write_text(QWEN_TEMPLATE)
+        size = {"shortest_edge": 3136, "longest_edge": 12845056}
+        files = {"processor_config.json": {"image_processor": {"size": size}}}
     for name, values in files.items():
         (folder / name).write_text(json.dumps(values))
     return folder

@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -14,3 +15,9 @@ def missing(what):
 
 def tool(name):
     return shutil.which(name) or missing(f"`{name}` on the PATH")
+
+
+def shared(path):
+    """Third parties' reference data, which lies beside the checkout and not in it."""
+    found = Path(__file__).parents[3] / "shared" / path
+    return found if found.exists() else missing(f"../shared/{path}")

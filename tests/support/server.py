@@ -125,10 +125,14 @@ class Server:
         assert text in self.output
 
     def processes(self):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            root = psutil.Process(self.process.pid)
-            return [root, *root.children(recursive=True)]
-        return []
+        """Everything that the server started and that still runs, orphans included."""
+
+        def is_ours(process):
+            with contextlib.suppress(OSError):
+                return os.getsid(process.pid) == self.process.pid
+            return False
+
+        return alive(filter(is_ours, psutil.process_iter()))
 
     def interrupt(self):
         """Ctrl-C: the signal goes to the whole group."""

@@ -14,7 +14,7 @@ from chiasm_engine.platforms.cpu import CpuPlatform
 
 def turn(role, *parts):
     """Bytes are pictures."""
-    return Message(role, [Picture(p, "the part") if isinstance(p, bytes) else p for p in parts])
+    return Message(role, [Picture(p) if isinstance(p, bytes) else p for p in parts])
 
 
 def chat(*parts, options=None, salt="", **sampling):
@@ -61,6 +61,16 @@ class Stack(InProcessStack):
             return await asyncio.gather(*map(self.service.complete, requests))
 
         return self.run(together())
+
+    def embeddings(self, item, data):
+        async def read():
+            return data
+
+        async def collect():
+            chunks = self.encoder.encode(item, read, range(len(item.chunks)))
+            return [chunk.embeddings async for chunk in chunks]
+
+        return self.run(collect())
 
     def is_idle(self):
         stats = self.engine.stats

@@ -1,0 +1,35 @@
+"""Builds a model from a published config on the meta device, against its list of tensors."""
+
+import torch
+
+from benchmarks.random_checkpoint import listed_shapes
+from chiasm_engine.checkpoint import Checkpoint
+from chiasm_engine.kernels.reference import ReferenceKernels
+from chiasm_engine.layers.weights import Weights
+from chiasm_engine.loading import load_decoder, load_tower
+from chiasm_engine.models.registry import family_class
+
+
+def family_of(folder):
+    checkpoint = Checkpoint(folder)
+    return family_class(checkpoint.config["model_type"])(checkpoint)
+
+
+class _ShapesOnly(ReferenceKernels):
+    def pack_groups(self, weights, count, activation):
+        *_, last = weights  # every one is read, but stacking thousands of meta tensors is slow
+        return super().pack_groups([last], 1, activation)
+
+
+def unread_tensors(folder):
+    """Loading itself fails on a missing tensor or a wrong shape."""
+    shapes, family = listed_shapes(folder), family_of(folder)
+    unread = set(shapes)
+
+    def read(name):
+        unread.discard(name)
+        return torch.empty(shapes[name], dtype=torch.bfloat16, device="meta")
+
+    for load in (load_decoder, load_tower):
+        load(family, Weights(shapes, read, "auto"), _ShapesOnly())
+    return unread
