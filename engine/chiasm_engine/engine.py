@@ -64,6 +64,7 @@ class Engine:
 
     def __init__(self, model: Model, executor: Executor, limits: Limits) -> None:
         self._model = model
+        self._executor = executor
         self._max_len = limits.max_len
         self._numbers = itertools.count()
         self._streams: dict[int, _Stream] = {}
@@ -77,6 +78,7 @@ class Engine:
     def check_health(self) -> None:
         if self._steps.failure:
             raise self._steps.failure
+        self._executor.check_health()
 
     def close(self) -> None:
         self._steps.close()

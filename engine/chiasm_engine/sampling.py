@@ -12,8 +12,10 @@ from chiasm_engine.errors import InvalidRequestError, StartupError
 from chiasm_engine.validation import parse
 
 _MOST_STOP_IDS = 1024
+_MOST_BIASES = 4096
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
 NonEmpty = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
@@ -30,6 +32,7 @@ class Sampling(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
     stop: Annotated[tuple[NonEmpty, ...], Meta(max_length=64)] = ()
     stop_token_ids: frozenset[Annotated[int, Meta(ge=0, le=2**31 - 1)]] = frozenset()
     ignore_eos: bool = False
+    logit_bias: Annotated[dict[int, Bias], Meta(max_length=_MOST_BIASES)] = {}
     # None reports no logprobs, and 0 only the chosen token's.
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
 

@@ -33,6 +33,12 @@ class ModelSettings(SettingsPart, frozen=True):
     ] = {}
 
 
+class HardwareSettings(SettingsPart, frozen=True):
+    tensor_parallel_size: Annotated[
+        int, Meta(ge=1, description="Worker processes, a device each, in a language replica.")
+    ] = 1
+
+
 class IntakeSettings(SettingsPart, frozen=True):
     mm_processor_kwargs: Annotated[
         dict[str, Any], Meta(description="Defaults for the model's processor options.")

@@ -94,18 +94,21 @@ class StepLoop:
         self._unstarted.discard(number)
 
     def _run(self) -> None:
+        closed = False
         try:
             self._executor.start()
             busy = False
             while self._obey(wait=not busy):
                 busy = self._step()
+            closed = True
             self._fail(UnavailableError("the engine was shut down"))
         except Exception:
             # The workers' state is unknown now. The health check has the replica replaced.
             logger.exception("the engine failed")
             self._fail(UnavailableError("the engine failed; the server's log has the cause"))
-            while self._obey(wait=True):
-                pass
+        self._executor.close()
+        while not closed and self._obey(wait=True):
+            pass
 
     def _fail(self, error: ChiasmError) -> None:
         self.failure = error

@@ -5,30 +5,24 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from chiasm.router.service import ChatService
 from chiasm.settings import Settings
 from chiasm.sources.reader import UrlReader
-from chiasm_engine.encoder.encoder import Encoder
-from chiasm_engine.engine import Engine
-from chiasm_engine.executor.local import LocalExecutor
 from chiasm_engine.inputs.decoding.pool import DecoderPool
 from chiasm_engine.inputs.intake import Intake
+from chiasm_engine.kernels.interface import Kernels
 from chiasm_engine.model import Model
-from chiasm_engine.platforms.cpu import CpuPlatform
 from chiasm_engine.protocol import EncodedChunk, GenerationRequest, Output
-from chiasm_engine.scheduler.limits import limits_for
+from chiasm_engine.startup import Starter
 
 
 class InProcessStack:
     def __init__(
-        self, settings: Settings, new_platform: Callable[[], CpuPlatform] = CpuPlatform
+        self, settings: Settings, new_kernels: Callable[[], Kernels] | None = None
     ) -> None:
         self.model = model = Model(settings.model)
-        limits = limits_for(settings.language, model.family.decoder_shape, model.max_len)
+        starter = Starter(model, settings.hardware, new_kernels=new_kernels)
+        self.engine = starter.engine(settings.language)
         self.decoders = DecoderPool(settings.decoder)
         self.intake = Intake(model, self.decoders, UrlReader(settings.sources), settings.intake)
-        self.encoder = Encoder(model, new_platform(), self.decoders, settings.encoder)
-        eager = settings.language.enforce_eager
-        self.engine = Engine(
-            model, LocalExecutor(model, new_platform(), limits, eager=eager), limits
-        )
+        self.encoder = starter.encoder(self.decoders, settings.encoder)
         self.service = ChatService(self.intake, self._generate, settings.model.model, model.max_len)
 
     def close(self) -> None:

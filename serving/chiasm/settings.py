@@ -2,10 +2,10 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import NODEFAULT, Meta, Struct
 from msgspec.structs import FieldInfo
 
 from chiasm.defaults import GRPC_PORT, HOST
@@ -14,12 +14,26 @@ from chiasm_engine.settings import (
     MIB,
     DecoderSettings,
     EncoderSettings,
+    HardwareSettings,
     IntakeSettings,
     LanguageSettings,
     ModelSettings,
     SettingsPart,
 )
 from chiasm_engine.validation import explain
+
+Role = Literal["router", "encoder", "language"]
+Replicas = Annotated[int, Meta(ge=0)] | Annotated[str, Meta(pattern="^[0-9]{1,5}(:[0-9]{1,5})?$")]
+REPLICA_SETTINGS: dict[Role, str] = {
+    "router": "router_replicas",
+    "encoder": "encoder_replicas",
+    "language": "lm_replicas",
+}
+
+
+class ReplicaRange(NamedTuple):
+    least: int
+    most: int
 
 
 class FrontSettings(SettingsPart, frozen=True):
@@ -32,6 +46,38 @@ class FrontSettings(SettingsPart, frozen=True):
     max_request_bytes: Annotated[
         int, Meta(ge=1, le=2**31 - 1, description="Largest HTTP body or gRPC message.")
     ] = 256 * MIB
+    api_key: Annotated[
+        Annotated[str, Meta(pattern="^[!-~]+$")] | None,
+        Meta(description="The bearer token for everything but health. Default: $CHIASM_API_KEY."),
+    ] = None
+    ssl_certfile: Annotated[
+        str | None, Meta(description="A PEM certificate chain. With it, both ports use TLS.")
+    ] = None
+    ssl_keyfile: Annotated[
+        str | None, Meta(description="Its private key. Default: the certificate's file.")
+    ] = None
+    grpc_max_connection_age: Annotated[
+        float,
+        Meta(ge=1, le=2_000_000, description="Seconds until a gRPC client is asked to reconnect."),
+    ] = 300.0
+    slow_client_timeout: Annotated[
+        float, Meta(gt=0, description="Seconds that a client may go without sending or reading.")
+    ] = 60.0
+
+
+class AdmissionSettings(SettingsPart, frozen=True):
+    max_open_requests: Annotated[
+        int, Meta(ge=1, description="Most requests that one router holds.")
+    ] = 1024
+    max_open_bytes: Annotated[
+        int, Meta(ge=1, description="Most bytes, sent or fetched, in one router's requests.")
+    ] = 2048 * MIB
+    max_waiting_pixels: Annotated[
+        int, Meta(ge=1, description="Most pixels in one router's requests with no token yet.")
+    ] = 1_000_000_000
+    max_waiting_tokens: Annotated[
+        int, Meta(ge=1, description="Most prompt tokens in those same requests.")
+    ] = 1_000_000
 
 
 class SourceSettings(SettingsPart, frozen=True):
@@ -52,20 +98,56 @@ class FleetSettings(SettingsPart, frozen=True):
         Literal["disaggregated", "colocated"],
         Meta(description="Run the vision tower on its own replicas, or in the language ones."),
     ] = "disaggregated"
-    lm_replicas: Annotated[int, Meta(ge=1, description="Language replicas.")] = 1
-    encoder_replicas: Annotated[int, Meta(ge=1, description="Encoder replicas.")] = 1
+    lm_replicas: Annotated[Replicas, Meta(description="Language replicas: N, or MIN:MAX.")] = 1
+    encoder_replicas: Annotated[Replicas, Meta(description="Encoder replicas, likewise.")] = 1
+    router_replicas: Annotated[
+        Replicas, Meta(description="Routers, likewise: at least one, and at most one a node.")
+    ] = 1
+    routing: Annotated[
+        Literal["cache", "round-robin"],
+        Meta(description="Send work to the replica that has it cached, or to each in turn."),
+    ] = "cache"
+    scale_up_delay: Annotated[
+        float, Meta(ge=0, description="Seconds that load must stay high to add replicas.")
+    ] = 5.0
+    scale_down_delay: Annotated[
+        float, Meta(ge=0, description="Seconds that load must stay low to remove replicas.")
+    ] = 300.0
+    target_backlog_seconds: Annotated[
+        float, Meta(gt=0, description="Seconds of waiting pixel work that call for an encoder.")
+    ] = 30.0
+    target_queued_tokens: Annotated[
+        int, Meta(ge=1, description="Queued tokens that call for a language replica.")
+    ] = 32768
+    stall_timeout: Annotated[
+        float, Meta(gt=0, description="Seconds in one step after which a replica is replaced.")
+    ] = 300.0
     replica_wait_timeout: Annotated[
         float, Meta(gt=0, description="Seconds that a request waits for a role to have a replica.")
     ] = 300.0
     shutdown_grace: Annotated[
-        float, Meta(ge=0, description="Seconds that requests get to finish when the server stops.")
+        float, Meta(ge=0, description="Seconds that requests get to finish when a replica stops.")
     ] = 20.0
+
+    def __post_init__(self) -> None:
+        for role, name in REPLICA_SETTINGS.items():
+            least, most = self.replicas(role)
+            if least > most:
+                raise StartupError(f"{flag(name)}: the minimum of {least} is above the maximum")
+            if most == 0 or (least == 0 and role == "router"):
+                raise StartupError(f"{flag(name)}: there must be at least one")
+
+    def replicas(self, role: Role) -> ReplicaRange:
+        least, _, most = str(getattr(self, REPLICA_SETTINGS[role])).partition(":")
+        return ReplicaRange(int(least), int(most or least))
 
 
 class Settings(Struct, frozen=True):
     model: ModelSettings
     front: FrontSettings
+    admission: AdmissionSettings
     fleet: FleetSettings
+    hardware: HardwareSettings
     language: LanguageSettings
     encoder: EncoderSettings
     intake: IntakeSettings
@@ -113,3 +195,14 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
         for name, part in PARTS.items()
     }
     return Settings(**parts)
+
+
+def flat_values(settings: Settings) -> dict[str, Any]:
+    """Plain values from which `settings_from` gives these settings again. Defaults are left out."""
+    parts = msgspec.to_builtins(settings).values()
+    defaults = {
+        name: field.default if field.default_factory is NODEFAULT else field.default_factory()
+        for name, field in FIELDS.items()
+    }
+    changed = {k: v for part in parts for k, v in part.items() if v != defaults[k]}
+    return dict(msgspec.json.decode(msgspec.json.encode(changed)))

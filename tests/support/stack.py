@@ -9,7 +9,6 @@ import pytest
 from chiasm.in_process import InProcessStack
 from chiasm.settings import settings_from
 from chiasm_engine.inputs.conversation import ChatRequest, Message, Picture
-from chiasm_engine.platforms.cpu import CpuPlatform
 
 
 def turn(role, *parts):
@@ -47,10 +46,7 @@ async def until(condition, seconds=60):
 
 class Stack(InProcessStack):
     def __init__(self, run, model, kernels=None, **settings):
-        super().__init__(
-            settings_from({"model": str(model), **settings}),
-            lambda: CpuPlatform(kernels=kernels and kernels()),
-        )
+        super().__init__(settings_from({"model": str(model), **settings}), kernels)
         self.run = run
 
     def ask(self, *parts, **fields):

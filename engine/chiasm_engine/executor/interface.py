@@ -12,3 +12,9 @@ class Executor(Protocol):
 
     def execute(self, plan: StepPlan) -> dict[int, Token | None]:
         """The next token of each request that caught up; None if its logits are not finite."""
+
+    def check_health(self) -> None:
+        """Raises UnavailableError if a worker is lost. Called from any thread; never blocks."""
+
+    def close(self) -> None:
+        """Called on the engine's thread after its last step, even one that failed."""

@@ -20,3 +20,9 @@ class LocalExecutor:
 
     def execute(self, plan: StepPlan) -> dict[int, Token | None]:
         return self._worker.execute(plan)
+
+    def check_health(self) -> None:
+        """The worker lives as long as this process."""
+
+    def close(self) -> None:
+        del self._worker

@@ -21,6 +21,7 @@ class Span(Struct, frozen=True):
     start: int
     end: int
     new_blocks: list[int]
+    allowed: bytes = b""  # if any: a bit for each token that may be sampled, lowest bit first
 
 
 class Overlay(Struct, frozen=True):

@@ -1,8 +1,8 @@
 """Chooses the next tokens.
 
-The order is: penalties, temperature, top-k, top-p, min-p, and then Gumbel-max. The noise depends on
-the seed, the position and the token id alone, so batching, preemption and a move to another replica
-all choose the same tokens. Logprobs are the model's own, from before any of these.
+The order is: penalties, bias, the grammar, temperature, top-k, top-p, min-p, and then Gumbel-max.
+The noise depends on the seed, the position and the token id alone, so batching, preemption and a
+move to another replica all choose the same tokens. Logprobs are the model's own, from before these.
 """
 
 import hashlib
@@ -10,6 +10,7 @@ import math
 import struct
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +40,14 @@ def penalise(logits: Tensor, state: SequenceState) -> None:
         answer = torch.from_numpy(state.token_ids[state.prompt_tokens : state.length])
         seen, counts = answer.unique(return_counts=True)  # type: ignore[no-untyped-call]
         logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+
+
+def steer(logits: Tensor, state: SequenceState) -> None:
+    if bias := state.sampling.logit_bias:
+        logits[list(bias)] += torch.tensor(list(bias.values()))
+    if state.allowed:
+        bits = np.unpackbits(np.frombuffer(state.allowed, np.uint8), bitorder="little")
+        logits.masked_fill_(torch.from_numpy(bits[: len(logits)] == 0), -math.inf)
 
 
 def lowest_kept_logit(logits: Tensor, sampling: Sampling) -> float:
@@ -72,6 +81,7 @@ def sample(kernels: Kernels, logits: Tensor, states: Sequence[SequenceState]) ->
         if sampling.top_logprobs is not None:
             logprobs[index] = row.log_softmax(0)
         penalise(row, state)
+        steer(row, state)
         greedy = sampling.temperature < _COLDEST_TEMPERATURE
         if not greedy and (floor := lowest_kept_logit(row, sampling)) > -math.inf:
             row.masked_fill_(row < floor, -math.inf)

@@ -18,6 +18,7 @@ class SequenceState:
         self.token_ids[: self.length] = admission.token_ids
         self.block_table = np.empty(blocks_for(capacity), np.int32)  # valid up to `blocks`
         self.blocks = 0
+        self.allowed = b""  # from its latest span
 
     def add_blocks(self, blocks: list[int]) -> None:
         self.block_table[self.blocks : self.blocks + len(blocks)] = blocks

@@ -35,6 +35,7 @@ class Worker:
             self._states[admission.request] = SequenceState(admission)
         states = [self._states[span.request] for span in plan.spans]
         for span, state in zip(plan.spans, states, strict=True):
+            state.allowed = span.allowed
             if span.new_blocks:
                 state.add_blocks(span.new_blocks)
         self._buffers.fill(plan, states)

@@ -10,44 +10,41 @@ from typing import Any
 import ray
 from ray import serve
 
+from chiasm.deployment.devices import actor_options
 from chiasm.deployment.encoder import EncoderReplica
 from chiasm.deployment.language import LanguageReplica
 from chiasm.deployment.replica import startup_cause
 from chiasm.deployment.router import RouterReplica
-from chiasm.settings import Settings
+from chiasm.serve_config import NAME
+from chiasm.settings import Role, Settings, flat_values, settings_from
 from chiasm_engine.errors import StartupError
-
-NAME = "chiasm"
 
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 
-def _deployment(replica: type, name: str, count: int, grace: float) -> Any:
-    return serve.deployment(
-        replica,
-        name=name,
-        num_replicas=count,
-        ray_actor_options={"num_cpus": 0},
-        # The engine and the encoder queue their own work, and can see what Serve cannot.
-        max_ongoing_requests=10_000,
-        health_check_period_s=1,
-        graceful_shutdown_timeout_s=grace + 5,
-        max_constructor_retry_count=2,
-        logging_config=_LOGGING,
-    )
+def build(arguments: dict[str, Any]) -> Any:
+    """What a Serve config imports. `arguments` are settings, under their flat names."""
+    settings = settings_from(arguments)
 
-
-def build_application(settings: Settings, core_board: Path) -> Any:
-    fleet, grace = settings.fleet, settings.fleet.shutdown_grace
-    encoders = None
-    if fleet.encoder == "disaggregated":
-        encoders = _deployment(EncoderReplica, "encoder", fleet.encoder_replicas, grace).bind(
-            settings.model, settings.encoder, settings.decoder, core_board
+    def deployment(replica: type, role: Role) -> Any:
+        return serve.deployment(
+            replica,
+            name=role,
+            num_replicas=settings.fleet.replicas(role).least,
+            ray_actor_options=actor_options(role, settings),
+            # The engine and the encoder queue their own work, and can see what Serve cannot.
+            max_ongoing_requests=10_000,
+            health_check_period_s=1,
+            graceful_shutdown_timeout_s=settings.fleet.shutdown_grace + 5,
+            max_constructor_retry_count=2,
+            logging_config=_LOGGING,
         )
-    language = _deployment(LanguageReplica, "language", fleet.lm_replicas, grace).bind(
-        settings, core_board, encoders
-    )
-    return _deployment(RouterReplica, "router", 1, grace).bind(settings, language, encoders)
+
+    encoders = None
+    if settings.fleet.encoder == "disaggregated":
+        encoders = deployment(EncoderReplica, "encoder").bind(settings)
+    language = deployment(LanguageReplica, "language").bind(settings, encoders)
+    return deployment(RouterReplica, "router").bind(settings, language, encoders)
 
 
 class RunningApplication:
@@ -56,7 +53,7 @@ class RunningApplication:
         self._grace = settings.fleet.shutdown_grace
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         serve.start(proxy_location="Disabled", logging_config=_LOGGING)
-        application = build_application(settings, folder / "cores")
+        application = build(flat_values(settings))
         target = serve.RunTarget(application, name=NAME, route_prefix=None)
         (self._router,) = serve.run_many([target], wait_for_applications_running=False)
 

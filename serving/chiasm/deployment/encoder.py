@@ -2,36 +2,30 @@
 
 import contextlib
 from collections.abc import AsyncGenerator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec import msgpack
 
+from chiasm.deployment.devices import replica_starter
 from chiasm.deployment.media_store import StoredMedia
 from chiasm.deployment.replica import own_status, starting
 from chiasm.deployment.streams import StreamingMethod, streamed
 from chiasm.router.replies import ReplicaStatus
 from chiasm.router.service import MOST_ATTEMPTS, ReplicaLostError
+from chiasm.settings import Settings
 from chiasm_engine.errors import UnavailableError
 from chiasm_engine.inputs.decoding.pool import DecoderPool
 from chiasm_engine.model import Model
 from chiasm_engine.protocol import EncodedChunk, MediaItem
-from chiasm_engine.settings import DecoderSettings, EncoderSettings, ModelSettings
 
 if TYPE_CHECKING:
     from chiasm_engine.encoder.encoder import EncoderStats
+    from chiasm_engine.startup import Starter
 
 
 class LocalEncoder:
-    def __init__(
-        self, model: Model, settings: EncoderSettings, decoder: DecoderSettings, core_board: Path
-    ) -> None:
-        decoders = DecoderPool(decoder)
-        # Imported here because the router and the command import this module too.
-        from chiasm_engine.encoder.encoder import Encoder
-        from chiasm_engine.platforms.cpu import CpuPlatform
-
-        self._encoder = Encoder(model, CpuPlatform(core_board), decoders, settings)
+    def __init__(self, starter: "Starter", settings: Settings) -> None:
+        self._encoder = starter.encoder(DecoderPool(settings.decoder), settings.encoder)
 
     @property
     def stats(self) -> "EncoderStats":
@@ -64,16 +58,10 @@ class RemoteEncoder:
 
 
 class EncoderReplica:
-    def __init__(
-        self,
-        model: ModelSettings,
-        settings: EncoderSettings,
-        decoder: DecoderSettings,
-        core_board: Path,
-    ) -> None:
+    def __init__(self, settings: Settings) -> None:
         with starting():
-            self._model = Model(model)
-            self._encoder = LocalEncoder(self._model, settings, decoder, core_board)
+            self._model = Model(settings.model)
+            self._encoder = LocalEncoder(replica_starter(self._model, settings), settings)
 
     @streamed
     def encode(

@@ -5,19 +5,8 @@ import secrets
 import site
 from pathlib import Path
 
+from chiasm.serve_config import SERVE_ENVIRONMENT
 from chiasm_engine.host import usable_cores
-
-# The parts of RAY_SERVE_THROUGHPUT_OPTIMIZED that suit us: one event loop a replica, and no logging
-# on the way of a token. Not its direct ingress (the router has servers of its own), nor its gRPC
-# transport (media references that cross it stay pinned in the object store).
-SERVE_ENVIRONMENT = {
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "RAY_SERVE_LOG_TO_STDERR": "0",
-    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
-    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
-    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "0",
-}
 
 
 def embedded_environment(folder: Path) -> dict[str, str]:
@@ -39,7 +28,6 @@ def embedded_environment(folder: Path) -> dict[str, str]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAYON_NUM_THREADS": str(usable_cores()),
-        "TRANSFORMERS_VERBOSITY": "error",
         # Serve warns of its own use of a Ray call, which users can do nothing about.
         "PYTHONWARNINGS": "ignore:::ray.runtime_context",
     }

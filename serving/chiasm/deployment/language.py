@@ -2,37 +2,29 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, Sequence
-from pathlib import Path
 from typing import Any
 
 from msgspec import msgpack
 
+from chiasm.deployment.devices import replica_starter
 from chiasm.deployment.encoder import LocalEncoder, RemoteEncoder
 from chiasm.deployment.media_store import StoredMedia
 from chiasm.deployment.replica import own_status, starting
 from chiasm.deployment.streams import streamed
 from chiasm.router.replies import ReplicaStatus
 from chiasm.settings import Settings
-from chiasm_engine.engine import Engine
 from chiasm_engine.model import Model
 from chiasm_engine.protocol import EncodedChunk, GenerationRequest
-from chiasm_engine.scheduler.limits import limits_for
 
 
 class LanguageReplica:
-    def __init__(self, settings: Settings, core_board: Path, encoders: Any | None) -> None:
-        # Imported here because the command imports this module too.
-        from chiasm_engine.executor.local import LocalExecutor
-        from chiasm_engine.platforms.cpu import CpuPlatform
-
+    def __init__(self, settings: Settings, encoders: Any | None) -> None:
         with starting():
             model = Model(settings.model)
-            limits = limits_for(settings.language, model.family.decoder_shape, model.max_len)
-            eager = settings.language.enforce_eager
-            executor = LocalExecutor(model, CpuPlatform(core_board), limits, eager=eager)
-            self._engine = Engine(model, executor, limits)
+            starter = replica_starter(model, settings)
+            self._engine = starter.engine(settings.language)
             self._encoder = (
-                LocalEncoder(model, settings.encoder, settings.decoder, core_board)
+                LocalEncoder(starter, settings)
                 if encoders is None
                 else RemoteEncoder(model, encoders, settings.fleet.replica_wait_timeout)
             )

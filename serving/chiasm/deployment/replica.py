@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 import msgspec
 from ray import serve
 
-from chiasm.router.replies import ReplicaStatus, Role
+from chiasm.router.replies import ReplicaStatus
+from chiasm.settings import Role
 from chiasm_engine.errors import StartupError
 
 _MARKED_CAUSE = re.compile(r"cannot start: <<(.+?)>>")

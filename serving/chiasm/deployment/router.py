@@ -48,9 +48,9 @@ class RouterReplica:
         self._language = StreamingMethod(
             language, "generate", "language", fleet.replica_wait_timeout
         )
-        self._wanted = [(language, fleet.lm_replicas)]
+        self._wanted = [(language, fleet.replicas("language").least)]
         if encoders is not None:
-            self._wanted.append((encoders, fleet.encoder_replicas))
+            self._wanted.append((encoders, fleet.replicas("encoder").least))
         with starting():
             model = Model(settings.model)
             intake = Intake(

@@ -1,16 +1,15 @@
 """Answers as the router hands them to every front."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from chiasm.settings import Role
 from chiasm_engine.inputs.media_planner import PlannedMedia
 from chiasm_engine.protocol import FinishReason, PdfPage
 from chiasm_engine.shapes import Size
-
-Role = Literal["router", "encoder", "language"]
 
 
 class Logprob(Struct, frozen=True):

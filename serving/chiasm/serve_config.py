@@ -1,0 +1,39 @@
+"""Settings as a Ray Serve config, for `serve deploy` and KubeRay. Imports no Ray."""
+
+from typing import Any
+
+from chiasm.settings import Settings, flat_values
+
+NAME = "chiasm"
+
+# The parts of RAY_SERVE_THROUGHPUT_OPTIMIZED that suit us: one event loop a replica, and no logging
+# on the way of a token. Not its direct ingress (the router has servers of its own), nor its gRPC
+# transport (media references that cross it stay pinned in the object store).
+SERVE_ENVIRONMENT = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "0",
+    "RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "1",
+    "RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+def serve_config(settings: Settings) -> dict[str, Any]:
+    """The deployments are named router, language and encoder, for a `deployments` list to amend.
+
+    It holds no secret: routers read the API key from their environment.
+    """
+    arguments = flat_values(settings)
+    arguments.pop("api_key", None)
+    application = {
+        "name": NAME,
+        "import_path": "chiasm.deployment.application:build",
+        "route_prefix": None,
+        "args": arguments,
+        "runtime_env": {"env_vars": dict(SERVE_ENVIRONMENT)},
+    }
+    return {"proxy_location": "Disabled", "applications": [application]}
