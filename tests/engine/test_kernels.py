@@ -1,17 +1,19 @@
 """Each build of the native kernels against the torch oracle, on sizes that fit no vector."""
 
 import time
-from typing import NamedTuple
 
 import pytest
 import torch
 
-from chiasm_engine.kernels.interface import Activation, LatentInputs, PagedBatch, Rotation
+from chiasm_engine.kernels.interface import Activation, Rotation
 from chiasm_engine.kernels.native import build
 from chiasm_engine.kernels.native.library import ThreadPool, best_library, open_library
 from chiasm_engine.kernels.native.ops import NativeKernels
+from chiasm_engine.kernels.quantised import from_fp8, to_fp8
 from chiasm_engine.kernels.reference import ReferenceKernels
-from chiasm_engine.shapes import BLOCK_TOKENS, Heads, Routing, blocks_for
+from chiasm_engine.shapes import Heads, Routing
+from tests.support import kernel_cases as cases
+from tests.support.kernel_cases import Latent, Plain, attend_in_steps, random_weight
 
 oracle = ReferenceKernels()
 
@@ -69,8 +71,39 @@ def test_every_finite_half_precision_weight_widens_exactly(native):
     assert torch.equal(out[0], weight[:, 0].float())
 
 
-def test_a_row_is_the_same_to_the_bit_in_any_batch(native, library):
-    matrix = native.pack(torch.randn(140, 300).bfloat16(), torch.randn(140), Activation.SWIGLU)
+@pytest.mark.parametrize("activation", [Activation.GELU_TANH, Activation.SWIGLU], ids=str)
+def test_quantised_linear(native, activation):
+    sizes = [(1, 2, 1, 2), (1, 384, 130, 128), (2, 66, 64, 22), (5, 512, 7, 512), (420, 96, 33, 32)]
+    for rows, inputs, outputs, group_size in sizes:
+        stacked = outputs * (2 if activation is Activation.SWIGLU else 1)
+        bias, residual = torch.randn(stacked), torch.randn(rows, outputs)
+        for kind, width in [("fp8", inputs + 1), (group_size, inputs)]:
+            weight, x = random_weight(kind, stacked, width), torch.randn(rows, width)
+            assert_close(
+                *(k.linear(x, k.pack(weight, bias, activation), residual) for k in (native, oracle))
+            )
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("fp8", 8.125), (128, 4.15625)])
+def test_quantised_weights_stay_small(native, kind, bits):
+    matrix = native.pack(random_weight(kind, 128, 256), None, Activation.IDENTITY)
+    assert 8 * sum(part.nbytes for part in matrix.parts) == bits * 128 * 256
+
+
+def test_every_fp8_weight_widens_exactly(native):
+    weight = cases.every_fp8_weight()
+    out = native.linear(torch.ones(1, 1), native.pack(weight, None, Activation.IDENTITY))
+    assert torch.equal(out, weight.float().T)
+
+
+def test_the_fp8_cache_rounds_to_nearest_even_and_saturates(library):
+    kernels, values = NativeKernels(library, threads=1, fp8_cache=True), cases.fp8_edge_values()
+    assert torch.equal(cases.read_back_from_cache(kernels, values), from_fp8(to_fp8(values)))
+
+
+@pytest.mark.parametrize("kind", ["plain", "fp8", 100])
+def test_a_row_is_the_same_to_the_bit_in_any_batch(native, library, kind):
+    matrix = native.pack(random_weight(kind, 140, 300), torch.randn(140), Activation.SWIGLU)
     x = torch.randn(200, 300)
     together = native.linear(x, matrix)
     one_thread = NativeKernels(library, threads=1)
@@ -92,62 +125,6 @@ def test_norms(native, rows, width):
     assert_close(*(k.layer_norm(x, weight, bias, 1e-5) for k in (native, oracle)))
 
 
-class Plain(Heads):
-    def width(self):
-        return (self.query + 2 * self.kv) * self.dim
-
-    def new_cache(self, kernels, blocks):
-        return kernels.new_kv_cache(blocks, self)
-
-    def attend(self, kernels, qkv, *step):
-        return kernels.paged_attention(qkv, self, *step)
-
-
-class Latent(NamedTuple):
-    heads: int
-    rank: int
-    dim: int  # rotated
-
-    def width(self):
-        return (self.heads + 1) * (self.rank + self.dim)
-
-    def new_cache(self, kernels, blocks):
-        return kernels.new_latent_cache(blocks, self.rank + self.dim)
-
-    def attend(self, kernels, joined, *step):
-        widths = [self.heads * self.rank, self.heads * self.dim, self.rank, self.dim]
-        inputs = LatentInputs(*(part.contiguous() for part in joined.split(widths, dim=1)))
-        return kernels.latent_attention(inputs, 0.1, *step)
-
-
-def attend_in_steps(kernels, attention, sequences, step_tokens):
-    """Feeds each sequence `step_tokens` at a time through shuffled blocks full of NaN."""
-    most = max(blocks_for(len(qkv)) for qkv in sequences)
-    cache = attention.new_cache(kernels, most * len(sequences))
-    for half in cache:
-        half.fill_(torch.nan)
-    tables = torch.randperm(most * len(sequences)).view(-1, most).int()
-    outputs = [[] for _ in sequences]
-    for start in range(0, max(map(len, sequences)), step_tokens):
-        live = [i for i, qkv in enumerate(sequences) if len(qkv) > start]
-        spans = [torch.arange(start, min(start + step_tokens, len(sequences[i]))) for i in live]
-        pairs = list(zip(live, spans, strict=True))
-        slots = [tables[i, s // BLOCK_TOKENS] * BLOCK_TOKENS + s % BLOCK_TOKENS for i, s in pairs]
-        batch = PagedBatch(
-            torch.cat(slots).int(),
-            torch.tensor([0, *map(len, spans)]).cumsum(0).int(),
-            torch.tensor([span[-1] + 1 for span in spans]).int(),
-            tables[live],
-        )
-        angles = torch.cat(spans)[:, None] * torch.linspace(1, 0.001, attention.dim // 2).double()
-        rotation = Rotation(angles.cos().float(), angles.sin().float())
-        qkv = torch.cat([sequences[i][span] for i, span in pairs])
-        mixed = attention.attend(kernels, qkv, rotation, cache, batch)
-        for i, part in zip(live, mixed.split([len(span) for span in spans]), strict=True):
-            outputs[i].append(part)
-    return torch.cat([torch.cat(parts) for parts in outputs])
-
-
 @pytest.mark.parametrize(
     "attention",
     [
@@ -164,6 +141,23 @@ def test_paged_attention_at_any_chunk_size(native, attention):
         assert torch.equal(attend_in_steps(native, attention, sequences, step_tokens), whole)
 
 
+@pytest.mark.parametrize(
+    "attention", [Plain(7, 1, 128), Plain(2, 2, 10), Latent(3, 12, 6)], ids=str
+)
+def test_paged_attention_over_an_fp8_cache(library, attention):
+    native = NativeKernels(library, threads=3, fp8_cache=True)
+    sequences = [torch.randn(length, attention.width()) for length in (1, 17, 290)]
+    whole = attend_in_steps(native, attention, sequences, 1000)
+    assert_close(whole, attend_in_steps(ReferenceKernels(fp8_cache=True), attention, sequences, 99))
+    assert torch.equal(attend_in_steps(native, attention, sequences, 37), whole)
+
+
+def test_towers_keep_their_precision_beside_an_fp8_cache(library):
+    native, qkv = NativeKernels(library, threads=1, fp8_cache=True), torch.randn(9, 24)
+    segments = native.segments([4, 3], 9)
+    assert_close(*(k.segment_attention(qkv, Heads(1, 1, 8), segments) for k in (native, oracle)))
+
+
 @pytest.mark.parametrize("rotated", [False, True])
 @pytest.mark.parametrize("heads", [Heads(3, 3, 64), Heads(2, 2, 72)], ids=str)
 def test_segment_attention(native, heads, rotated):
@@ -176,14 +170,19 @@ def test_segment_attention(native, heads, rotated):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_groups_and_reading_rows_back(native, dtype):
-    weights, x, rows = torch.randn(3, 70, 21).to(dtype), torch.randn(9, 63), torch.randperm(70)
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [("plain", torch.float32), *((k, torch.bfloat16) for k in ("plain", "fp8", 6))],
+    ids=str,
+)
+def test_groups_and_reading_rows_back(native, kind, dtype):
+    weights = [random_weight(kind, 70, 18, dtype) for _ in range(3)]
+    x, rows = torch.randn(9, 54), torch.randperm(70)
     assert_close(
         *(k.linear(x, k.pack_groups(weights, 3, Activation.IDENTITY)) for k in (native, oracle))
     )
     matrix = native.pack(weights[0], None, Activation.IDENTITY)
-    assert torch.equal(native.weight_rows(matrix, rows), weights[0, rows])
+    assert torch.equal(native.weight_rows(matrix, rows).float(), weights[0].float()[rows])
 
 
 @pytest.mark.parametrize("tokens", [1, 50])
@@ -207,16 +206,7 @@ def test_experts_and_that_only_the_chosen_are_read(native, routing, tokens):
 
 
 def test_sampling_draws_the_oracles_tokens(native):
-    logits = torch.randn(300, 1003) * 4
-    logits[:, ::3] = -torch.inf
-    logits[0, 5], logits[1, -1], logits[2, 7], logits[3] = (
-        torch.nan,
-        torch.nan,
-        torch.inf,
-        -torch.inf,
-    )
-    temperatures = torch.tensor([0, 1e-30, 0.5, 1, 2.0]).repeat(60)
-    keys = torch.randint(-(2**63), 2**63 - 1, (300,))
+    logits, temperatures, keys = cases.sampling_case(300, 1003)
     tokens = native.sample(logits, temperatures, keys)
     assert tokens[:4].tolist() == [-1] * 4
     assert torch.equal(tokens, oracle.sample(logits, temperatures, keys))

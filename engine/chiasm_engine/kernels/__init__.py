@@ -1,1 +1,1 @@
-"""One small set of operations, implemented in torch (the oracle) and natively."""
+"""One small set of operations: in torch (the oracle), with static shapes, in C and in Triton."""

@@ -2,12 +2,13 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from chiasm_engine.kernels.quantised import Weight
 from chiasm_engine.shapes import BLOCK_TOKENS, Heads, Routing
 
 KVCache = tuple[Tensor, ...]  # one layer's blocks, in a layout private to the kernels
@@ -30,6 +31,32 @@ class Matrix(NamedTuple):
     bias: Tensor | None
     outputs: int  # of each group
     activation: Activation
+    scales: Tensor | None = None  # of fp8 and 4-bit weights
+    zeros: Tensor | None = None  # of 4-bit weights
+
+    @property
+    def parts(self) -> list[Tensor]:
+        return [part for part in (self.weight, self.scales, self.zeros) if part is not None]
+
+
+def stack_groups(
+    weights: Iterable[Weight],
+    count: int,
+    activation: Activation,
+    lay_out: Callable[[Weight], Sequence[Tensor]],
+    allocate: Callable[[tuple[int, ...], torch.dtype], Tensor],
+) -> Matrix:
+    """Copies each weight's parts, as `lay_out` arranges them, into one tensor for each part."""
+    stacks: list[Tensor] = []
+    for group, weight in zip(range(count), weights, strict=True):
+        parts = lay_out(weight)
+        stacks = stacks or [allocate((count, *part.shape), part.dtype) for part in parts]
+        if [(p.dtype, p.shape) for p in parts] != [(s.dtype, s.shape[1:]) for s in stacks]:
+            raise ValueError("the weights of a group must be of one type and shape")
+        for stack, part in zip(stacks, parts, strict=True):
+            stack[group] = part
+    outputs = weight.shape[0] // (2 if activation is Activation.SWIGLU else 1)
+    return Matrix(stacks[0], None, outputs, activation, *stacks[1:])
 
 
 class LatentInputs(NamedTuple):
@@ -52,7 +79,11 @@ class Rotation(NamedTuple):
 
 
 class PagedBatch(NamedTuple):
-    """Where a step's tokens belong. All int32."""
+    """Where a step's tokens belong. All int32.
+
+    The Triton and static sets take padding: a padded token has slot -1, and a padded sequence has
+    no tokens and a context of 0. Padding changes neither the cache nor any other row.
+    """
 
     slots: Tensor  # [tokens]: block * BLOCK_TOKENS + offset
     query_starts: Tensor  # [sequences + 1]
@@ -60,17 +91,39 @@ class PagedBatch(NamedTuple):
     block_tables: Tensor  # [sequences, most blocks]
 
 
+class Segments(NamedTuple):
+    """Consecutive runs of tokens, as `Kernels.segments` prepared them."""
+
+    lengths: tuple[int, ...]
+    layout: Tensor | None = None  # on the device, in a form private to the kernels
+
+
+def lengths_of(segments: Sequence[int] | Segments) -> list[int]:
+    return list(segments.lengths if isinstance(segments, Segments) else segments)
+
+
 class Kernels(ABC):
-    """An instance serves one thread at a time."""
+    """An instance serves one thread at a time.
+
+    Packing takes weights from any device; every other tensor must be on `device`. Angles, and the
+    weights of norms and routers' biases, are fp32 whatever `dtype` is.
+    """
 
     name: str
+    device = torch.device("cpu")
+    dtype = torch.float32  # of activations
+    fp8_cache = False  # new caches hold unscaled e4m3 bytes
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.fp8_cache else self.dtype
 
     @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None, activation: Activation) -> Matrix:
         """Copies an `[outputs, inputs]` weight into the layout that `linear` reads."""
 
     @abstractmethod
-    def pack_groups(self, weights: Iterable[Tensor], count: int, activation: Activation) -> Matrix:
+    def pack_groups(self, weights: Iterable[Weight], count: int, activation: Activation) -> Matrix:
         """The same for `count` weights of one shape, taken one at a time."""
 
     @abstractmethod
@@ -83,6 +136,10 @@ class Kernels(ABC):
 
         With several groups, each takes its own stretch of the inputs and of the outputs.
         """
+
+    def scores(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """`linear` with an fp32 result, for logits and routers, where 16 bits would make ties."""
+        return self.linear(x, matrix)
 
     @abstractmethod
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> Routes:
@@ -110,14 +167,29 @@ class Kernels(ABC):
     ) -> Tensor:
         """Rotates, stores the keys and values, and attends causally. May overwrite `qkv`."""
 
+    def segments(self, lengths: Sequence[int], tokens: int | None = None) -> Segments:
+        """Prepares `lengths` once for many layers. Padding, up to `tokens`, is one more run."""
+        padding = 0 if tokens is None else tokens - sum(lengths)
+        if padding < 0:
+            raise ValueError(f"segments of {sum(lengths)} tokens do not fit in {tokens}")
+        return Segments((*lengths, padding) if padding else tuple(lengths))
+
     @abstractmethod
     def segment_attention(
-        self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None = None
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        lengths: Sequence[int] | Segments,
+        rotation: Rotation | None = None,
     ) -> Tensor:
         """Unmasked attention within each consecutive run of tokens. May overwrite `qkv`."""
 
     def new_latent_cache(self, blocks: int, width: int) -> KVCache:
-        return (torch.empty(blocks, BLOCK_TOKENS, width),)
+        return self._new_pages(1, blocks, BLOCK_TOKENS, width)
+
+    def _new_pages(self, count: int, blocks: int, *shape: int) -> KVCache:
+        dtype, device = self.cache_dtype, self.device
+        return tuple(torch.empty(blocks, *shape, dtype=dtype, device=device) for _ in range(count))
 
     @abstractmethod
     def latent_attention(

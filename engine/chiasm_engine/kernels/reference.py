@@ -16,7 +16,10 @@ from chiasm_engine.kernels.interface import (
     PagedBatch,
     Rotation,
     Routes,
+    Segments,
+    lengths_of,
 )
+from chiasm_engine.kernels.quantised import Weight, from_fp8, to_fp8
 from chiasm_engine.shapes import BLOCK_TOKENS, Heads, Routing, blocks_for
 
 _LOW_32 = 0xFFFFFFFF
@@ -37,14 +40,33 @@ def gumbel_noise(keys: Tensor, vocabulary: int) -> Tensor:
     return -torch.log(-torch.log(uniform))
 
 
-def _split_heads(qkv: Tensor, heads: Heads) -> Sequence[Tensor]:
+def split_heads(qkv: Tensor, heads: Heads) -> Sequence[Tensor]:
     return qkv.view(len(qkv), -1, heads.dim).split_with_sizes([heads.query, heads.kv, heads.kv], 1)
 
 
-def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     cos, sin = rotation.cos[:, None], rotation.sin[:, None]
     low, high = x.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+
+
+def join_latents(inputs: LatentInputs, rotation: Rotation) -> tuple[Tensor, Tensor]:
+    """Queries and keys, `[tokens, heads, rank + rope_dim]`. The keys have one head."""
+    (tokens, rank), rope_dim = inputs.latents.shape, inputs.rope_keys.shape[1]
+
+    def joined(plain: Tensor, rope: Tensor) -> Tensor:
+        rotated = rotate(rope.view(tokens, -1, rope_dim), rotation)
+        return torch.cat([plain.view(tokens, -1, rank), rotated], dim=-1)
+
+    return joined(inputs.queries, inputs.rope_queries), joined(inputs.latents, inputs.rope_keys)
+
+
+def as_cached(values: Tensor, pages: Tensor) -> Tensor:
+    return to_fp8(values) if pages.dtype == torch.uint8 else values
+
+
+def from_cached(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return from_fp8(values, dtype) if values.dtype == torch.uint8 else values
 
 
 def _attend(
@@ -70,7 +92,8 @@ def _attend_paged(
         spans, batch.context_lengths.tolist(), batch.block_tables, strict=True
     ):
         k, v = (
-            pages[table[: blocks_for(length)]].flatten(0, 1)[:length] for pages in (keys, values)
+            from_cached(pages[table[: blocks_for(length)]].flatten(0, 1)[:length], queries.dtype)
+            for pages in (keys, values)
         )
         positions = torch.arange(length, device=queries.device)
         visible = positions <= positions[length - (end - start) :, None]
@@ -78,9 +101,8 @@ def _attend_paged(
     return torch.cat(outputs)
 
 
-def _multiply(x: Tensor, matrix: Matrix, group: int) -> Tensor:
-    out = F.linear(x, matrix.weight[group], matrix.bias)
-    match matrix.activation:
+def activate(out: Tensor, activation: Activation) -> Tensor:
+    match activation:
         case Activation.IDENTITY:
             return out
         case Activation.GELU_TANH:
@@ -94,16 +116,25 @@ def _multiply(x: Tensor, matrix: Matrix, group: int) -> Tensor:
             return F.silu(gate) * up
 
 
+def _multiply(x: Tensor, matrix: Matrix, group: int) -> Tensor:
+    return activate(F.linear(x, matrix.weight[group], matrix.bias), matrix.activation)
+
+
 class ReferenceKernels(Kernels):
+    """Holds every weight in fp32, quantised ones too."""
+
     name = "torch reference"
 
-    def pack_groups(self, weights: Iterable[Tensor], count: int, activation: Activation) -> Matrix:
+    def __init__(self, *, fp8_cache: bool = False) -> None:
+        self.fp8_cache = fp8_cache
+
+    def pack_groups(self, weights: Iterable[Weight], count: int, activation: Activation) -> Matrix:
         stacked = torch.stack([weight.float() for weight in weights])
         outputs = stacked.shape[1] // (2 if activation is Activation.SWIGLU else 1)
         return Matrix(stacked, None, outputs, activation)
 
-    def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
-        bias = None if bias is None else bias.to(torch.float32, copy=True)
+    def pack(self, weight: Weight, bias: Tensor | None, activation: Activation) -> Matrix:
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         return self.pack_groups([weight], 1, activation)._replace(bias=bias)
 
     def weight_rows(self, matrix: Matrix, rows: Tensor) -> Tensor:
@@ -140,25 +171,28 @@ class ReferenceKernels(Kernels):
         return F.layer_norm(x, [x.shape[-1]], weight, bias, epsilon)
 
     def new_kv_cache(self, blocks: int, heads: Heads) -> KVCache:
-        shape = (blocks, BLOCK_TOKENS, heads.kv, heads.dim)
-        return torch.empty(shape), torch.empty(shape)
+        return self._new_pages(2, blocks, BLOCK_TOKENS, heads.kv, heads.dim)
 
     def paged_attention(
         self, qkv: Tensor, heads: Heads, rotation: Rotation, cache: KVCache, batch: PagedBatch
     ) -> Tensor:
-        queries, new_keys, new_values = _split_heads(qkv, heads)
+        queries, new_keys, new_values = split_heads(qkv, heads)
         keys, values = cache
-        keys.flatten(0, 1)[batch.slots] = _rotate(new_keys, rotation)
-        values.flatten(0, 1)[batch.slots] = new_values
-        return _attend_paged(_rotate(queries, rotation), keys, values, batch)
+        keys.flatten(0, 1)[batch.slots] = as_cached(rotate(new_keys, rotation), keys)
+        values.flatten(0, 1)[batch.slots] = as_cached(new_values, values)
+        return _attend_paged(rotate(queries, rotation), keys, values, batch)
 
     def segment_attention(
-        self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None = None
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        lengths: Sequence[int] | Segments,
+        rotation: Rotation | None = None,
     ) -> Tensor:
-        queries, keys, values = _split_heads(qkv, heads)
+        queries, keys, values = split_heads(qkv, heads)
         if rotation:
-            queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
-        segments = (x.split_with_sizes(list(lengths)) for x in (queries, keys, values))
+            queries, keys = rotate(queries, rotation), rotate(keys, rotation)
+        segments = (x.split_with_sizes(lengths_of(lengths)) for x in (queries, keys, values))
         return torch.cat([_attend(*segment) for segment in zip(*segments, strict=True)])
 
     def latent_attention(
@@ -169,16 +203,10 @@ class ReferenceKernels(Kernels):
         cache: KVCache,
         batch: PagedBatch,
     ) -> Tensor:
-        (tokens, rank), rope_dim = inputs.latents.shape, inputs.rope_keys.shape[1]
-
-        def joined(plain: Tensor, rope: Tensor) -> Tensor:
-            rotated = _rotate(rope.view(tokens, -1, rope_dim), rotation)
-            return torch.cat([plain.view(tokens, -1, rank), rotated], dim=-1)
-
+        queries, new_keys = join_latents(inputs, rotation)
         keys = cache[0][:, :, None]  # one head
-        keys.flatten(0, 1)[batch.slots] = joined(inputs.latents, inputs.rope_keys)
-        queries = joined(inputs.queries, inputs.rope_queries)
-        return _attend_paged(queries, keys, keys[..., :rank], batch, scale)
+        keys.flatten(0, 1)[batch.slots] = as_cached(new_keys, keys)
+        return _attend_paged(queries, keys, keys[..., : inputs.latents.shape[1]], batch, scale)
 
     def sample(self, logits: Tensor, temperatures: Tensor, noise_keys: Tensor) -> Tensor:
         peaks = logits.amax(dim=-1)

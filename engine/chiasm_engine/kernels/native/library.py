@@ -30,7 +30,9 @@ class KernelArgs(ctypes.Structure):
 
 
 class PackedMatrix(ctypes.Structure):
-    _fields_ = _fields("weight bias", "groups depth columns panels format activation")
+    _fields_ = _fields(
+        "weight scales zeros bias", "groups depth columns panels format activation scale_depth"
+    )
 
 
 class BatchLayout(ctypes.Structure):
@@ -68,7 +70,7 @@ class NormArgs(KernelArgs):
 class AttentionArgs(KernelArgs):
     symbol = "chiasm_attention"
     _fields_ = (
-        *_fields("qkv cos sin keys values out", "heads kv_heads head_dim causal"),
+        *_fields("qkv cos sin out keys values", "fp8 heads kv_heads head_dim causal"),
         ("batch", BatchLayout),
     )
 
@@ -76,7 +78,9 @@ class AttentionArgs(KernelArgs):
 class LatentAttentionArgs(KernelArgs):
     symbol = "chiasm_latent_attention"
     _fields_ = (
-        *_fields("queries rope_queries latents rope_keys cos sin cache out", "heads rank rope_dim"),
+        *_fields(
+            "queries rope_queries latents rope_keys cos sin out cache", "fp8 heads rank rope_dim"
+        ),
         *(("scale", c_double), ("batch", BatchLayout)),
     )
 

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,7 +18,11 @@ from chiasm_engine.kernels.interface import (
     PagedBatch,
     Rotation,
     Routes,
+    Segments,
+    lengths_of,
+    stack_groups,
 )
+from chiasm_engine.kernels.native import panels
 from chiasm_engine.kernels.native.graph import ActivationArena, RecordedGraph
 from chiasm_engine.kernels.native.library import (
     AttentionArgs,
@@ -27,15 +32,13 @@ from chiasm_engine.kernels.native.library import (
     LatentAttentionArgs,
     LinearArgs,
     NormArgs,
-    PackedMatrix,
     RouteArgs,
     SampleArgs,
     ThreadPool,
 )
 from chiasm_engine.kernels.native.slabs import HugePageSlabs
+from chiasm_engine.kernels.quantised import Weight
 from chiasm_engine.shapes import BLOCK_TOKENS, Heads, Routing, blocks_for
-
-_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
 def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
@@ -46,27 +49,34 @@ def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int |
     return tensor.data_ptr()
 
 
-def _packed(matrix: Matrix) -> PackedMatrix:
-    weight = matrix.weight
-    groups, panels, depth = weight.shape[:3]
-    return PackedMatrix(
-        *(weight.data_ptr(), _address(matrix.bias), groups, depth, matrix.outputs, panels),
-        *(_FORMATS[weight.dtype], matrix.activation.value),
-    )
-
-
 def _layout(batch: PagedBatch) -> BatchLayout:
     pointers = (_address(indices, torch.int32) for indices in batch)
     return BatchLayout(*pointers, len(batch.slots), *batch.block_tables.shape)
 
 
-def _panel_order(dtype: torch.dtype) -> tuple[int, ...]:
-    """From `[panels, 2, lanes, inputs]` to the layouts that linear.c describes."""
-    return (0, 3, 2, 1) if dtype == torch.bfloat16 else (0, 3, 1, 2)
+def _new_cache(blocks: int, heads: Heads, dtype: torch.dtype) -> KVCache:
+    return (
+        torch.empty(blocks, heads.kv, heads.dim, BLOCK_TOKENS, dtype=dtype),
+        torch.empty(blocks, heads.kv, -(-heads.dim // 16), BLOCK_TOKENS, 16, dtype=dtype),
+    )
+
+
+def _cache_fields(cache: KVCache) -> list[int | None]:
+    """The addresses, and then whether they hold fp8."""
+    fp8 = cache[0].dtype == torch.uint8
+    return [*(_address(pages, torch.uint8 if fp8 else torch.float32) for pages in cache), fp8]
 
 
 class NativeKernels(Kernels):
-    def __init__(self, library: ctypes.CDLL, threads: int, core_board: Path | None = None) -> None:
+    def __init__(
+        self,
+        library: ctypes.CDLL,
+        threads: int,
+        core_board: Path | None = None,
+        *,
+        fp8_cache: bool = False,
+    ) -> None:
+        self.fp8_cache = fp8_cache
         self._lanes = int(library.chiasm_lanes())
         self._pool = ThreadPool(library, threads, core_board)
         self._slabs = HugePageSlabs()
@@ -83,41 +93,21 @@ class NativeKernels(Kernels):
         finally:
             self._recording = None
 
-    def pack_groups(self, weights: Iterable[Tensor], count: int, activation: Activation) -> Matrix:
-        gated = activation is Activation.SWIGLU
-        for group, weight in enumerate(weights):
-            panels = self._as_panels(weight, gated).permute(_panel_order(weight.dtype))
-            if group == 0:
-                packed = self._slabs.empty((count, *panels.shape), weight.dtype)
-            elif weight.dtype != packed.dtype:
-                raise ValueError("the weights of a group must be of one type")
-            packed[group] = panels
-        return Matrix(packed, None, len(weight) // (2 if gated else 1), activation)
+    def pack_groups(self, weights: Iterable[Weight], count: int, activation: Activation) -> Matrix:
+        lay_out = partial(panels.lay_out, lanes=self._lanes, activation=activation)
+        return stack_groups(weights, count, activation, lay_out, self._slabs.empty)
 
-    def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None, activation: Activation) -> Matrix:
         if bias is not None:
-            bias = self._as_panels(bias.float()[:, None], activation is Activation.SWIGLU).clone(
-                memory_format=torch.contiguous_format
-            )
+            (bias,) = panels.lay_out(bias.float()[:, None], self._lanes, activation)
+            bias = bias.clone(memory_format=torch.contiguous_format)
         return self.pack_groups([weight], 1, activation)._replace(bias=bias)
 
     def weight_rows(self, matrix: Matrix, rows: Tensor) -> Tensor:
-        weight, lanes = matrix.weight[0], self._lanes
-        order = _panel_order(weight.dtype)
-        panels = weight.permute([order.index(axis) for axis in range(4)])
-        return panels[rows // (2 * lanes), rows // lanes % 2, rows % lanes]
-
-    def _as_panels(self, rows: Tensor, gated: bool) -> Tensor:
-        parts = torch.unflatten(rows, 0, (2 if gated else 1, -1))
-        # The kernel takes panels two at a time.
-        if padding := -parts.shape[1] % (4 * self._lanes // len(parts)):
-            parts = F.pad(parts, (0, 0, 0, padding))
-        if gated:
-            return torch.unflatten(parts, 1, (-1, self._lanes)).transpose(0, 1)
-        return torch.unflatten(parts[0], 0, (-1, 2, self._lanes))
+        return panels.read_rows(matrix, rows, self._lanes)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        (rows, width), packed = x.shape, _packed(matrix)
+        (rows, width), packed = x.shape, panels.describe(matrix)
         if width != (inputs := packed.groups * packed.depth):
             raise ValueError(f"the matrix takes {inputs} inputs, not {width}")
         out = self._empty(rows, packed.groups * matrix.outputs)
@@ -136,10 +126,7 @@ class NativeKernels(Kernels):
         return out
 
     def new_kv_cache(self, blocks: int, heads: Heads) -> KVCache:
-        return (
-            torch.empty(blocks, heads.kv, heads.dim, BLOCK_TOKENS),
-            torch.empty(blocks, heads.kv, -(-heads.dim // 16), BLOCK_TOKENS, 16),
-        )
+        return _new_cache(blocks, heads, self.cache_dtype)
 
     def paged_attention(
         self, qkv: Tensor, heads: Heads, rotation: Rotation, cache: KVCache, batch: PagedBatch
@@ -147,11 +134,15 @@ class NativeKernels(Kernels):
         return self._attend(qkv, heads, rotation, cache, batch, causal=True)
 
     def segment_attention(
-        self, qkv: Tensor, heads: Heads, lengths: Sequence[int], rotation: Rotation | None = None
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        lengths: Sequence[int] | Segments,
+        rotation: Rotation | None = None,
     ) -> Tensor:
         # Each segment becomes a sequence in a cache that lives for this call.
-        counts = torch.tensor(lengths)
-        blocks = torch.tensor([blocks_for(length) for length in lengths])
+        counts = torch.tensor(lengths_of(lengths))
+        blocks = torch.tensor([blocks_for(length) for length in lengths_of(lengths)])
         starts, first_blocks = counts.cumsum(0) - counts, blocks.cumsum(0) - blocks
         gaps = (first_blocks * BLOCK_TOKENS - starts).repeat_interleave(counts)
         batch = PagedBatch(
@@ -160,7 +151,7 @@ class NativeKernels(Kernels):
             context_lengths=counts.int(),
             block_tables=(first_blocks[:, None] + torch.arange(int(blocks.max()))).int(),
         )
-        cache = self.new_kv_cache(int(blocks.sum()), heads)
+        cache = _new_cache(int(blocks.sum()), heads, torch.float32)
         return self._attend(qkv, heads, rotation, cache, batch, causal=False)
 
     def _attend(
@@ -177,8 +168,8 @@ class NativeKernels(Kernels):
         out = self._empty(tokens, heads.query * heads.dim)
         self._launch(
             AttentionArgs(
-                *map(_address, (qkv, *(rotation or (None, None)), *cache)),
-                *(out.data_ptr(), *heads, causal, _layout(batch)),
+                *map(_address, (qkv, *(rotation or (None, None)), out)),
+                *(*_cache_fields(cache), *heads, causal, _layout(batch)),
             )
         )
         return out
@@ -195,9 +186,9 @@ class NativeKernels(Kernels):
         if rank % 4:
             raise ValueError("native kernels take latents whose width is a multiple of 4")
         out = self._empty(*inputs.queries.shape)
-        pointers = map(_address, (*inputs, *rotation, *cache, out))
+        fields = *map(_address, (*inputs, *rotation, out)), *_cache_fields(cache)
         heads = inputs.queries.shape[1] // rank
-        self._launch(LatentAttentionArgs(*pointers, heads, rank, rope_dim, scale, _layout(batch)))
+        self._launch(LatentAttentionArgs(*fields, heads, rank, rope_dim, scale, _layout(batch)))
         return out
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> Routes:
@@ -219,7 +210,7 @@ class NativeKernels(Kernels):
                 *map(_address, (x, residual, routes.weights)),
                 _address(routes.chosen, torch.int32),
                 *map(_address, (*scratch, out)),
-                *(tokens, active, _packed(up), _packed(down)),
+                *(tokens, active, panels.describe(up), panels.describe(down)),
             )
         )
         return out

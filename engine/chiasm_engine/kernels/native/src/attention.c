@@ -29,13 +29,16 @@ static void store_task(const void *argument, int64_t index) {
             const float *key = a->qkv + token * qkv_width(a) + (a->heads + head) * dim;
             int64_t page = a->batch.slots[token] / BLOCK_TOKENS * a->kv_heads + head;
             int64_t offset = a->batch.slots[token] % BLOCK_TOKENS;
-            float *key_column = a->keys + page * dim * BLOCK_TOKENS + offset;
-            for (int64_t i = 0; i < dim; i++) key_column[i * BLOCK_TOKENS] = key[i];
+            write_cache(cached(a->keys, a->fp8, page * dim * BLOCK_TOKENS + offset), a->fp8,
+                        BLOCK_TOKENS, key, dim);
             const float *value = key + a->kv_heads * dim;
-            float *strips = a->values + page * padded * BLOCK_TOKENS + offset * STRIP;
-            for (int64_t i = 0; i < padded; i += LANES)
-                store(strips + i / STRIP * STRIP * BLOCK_TOKENS + i % STRIP,
-                      i < dim ? load_some(value + i, dim - i) : splat(0));
+            for (int64_t i = 0; i < padded; i += STRIP) {
+                float line[STRIP];
+                for (int64_t v = 0; v < STRIP; v += LANES)
+                    store(line + v, i + v < dim ? load_some(value + i + v, dim - i - v) : splat(0));
+                int64_t at = (page * padded + i) * BLOCK_TOKENS + offset * STRIP;
+                write_cache(cached(a->values, a->fp8, at), a->fp8, 1, line, STRIP);
+            }
         }
     }
 }
@@ -68,8 +71,9 @@ static vec weigh(softmax_state *state, float *scores, int64_t visible, int64_t l
 }
 
 /* Adds the keys from `start` to the end of their span to a tile of rows. */
-INLINE void attend_span(const attention_args *a, int rows, const float *queries, float *mixed,
-                        softmax_state *states, const int32_t *table, int64_t head, int64_t start) {
+INLINE void attend_span(const attention_args *a, int rows, int fp8, const float *queries,
+                        float *mixed, softmax_state *states, const int32_t *table, int64_t head,
+                        int64_t start) {
     const int64_t dim = a->head_dim, padded = padded_dim(a);
     const int64_t length = min64(SPAN, states[rows - 1].visible - start);
     _Alignas(64) float scores[TILE_ROWS][SPAN];
@@ -83,8 +87,8 @@ INLINE void attend_span(const attention_args *a, int rows, const float *queries,
     for (int64_t at = 0; at < length; at += BLOCK_TOKENS) {
         const int64_t *page = pages + at / BLOCK_TOKENS;
         FOR_EACH_SUM sums[r][v] = splat(0);
-        multiply_strip(rows, sums, queries, padded, 1, a->keys + page[0] * dim,
-                       a->keys + page[1] * dim, dim);
+        multiply_strip(rows, sums, queries, padded, 1, cached(a->keys, fp8, page[0] * dim),
+                       cached(a->keys, fp8, page[1] * dim), fp8, dim);
         FOR_EACH_SUM store(&scores[r][at + v * LANES], sums[r][v]);
     }
     for (int r = 0; r < rows; r++)
@@ -93,12 +97,12 @@ INLINE void attend_span(const attention_args *a, int rows, const float *queries,
         FOR_EACH_SUM sums[r][v] = load(mixed + r * padded + column + v * LANES) * decays[r];
         for (int64_t at = 0; at < length; at += BLOCK_TOKENS) {
             const int64_t *page = pages + at / BLOCK_TOKENS;
-            const float *strip = a->values + page[0] * padded + column * BLOCK_TOKENS;
-            const float *next = a->values + page[1] * padded + column * BLOCK_TOKENS;
+            const char *strip = cached(a->values, fp8, page[0] * padded + column * BLOCK_TOKENS);
+            const char *next = cached(a->values, fp8, page[1] * padded + column * BLOCK_TOKENS);
             if (length - at >= BLOCK_TOKENS) /* a constant depth unrolls */
-                multiply_strip(rows, sums, &scores[0][at], SPAN, 1, strip, next, BLOCK_TOKENS);
+                multiply_strip(rows, sums, &scores[0][at], SPAN, 1, strip, next, fp8, BLOCK_TOKENS);
             else
-                multiply_strip(rows, sums, &scores[0][at], SPAN, 1, strip, next, length - at);
+                multiply_strip(rows, sums, &scores[0][at], SPAN, 1, strip, next, fp8, length - at);
         }
         FOR_EACH_SUM store(mixed + r * padded + column + v * LANES, sums[r][v]);
     }
@@ -123,7 +127,7 @@ static void attend_task(const void *argument, int64_t index) {
 
     float queries[rows * padded], mixed[rows * padded];
     softmax_state states[rows];
-    const float scale = 1 / sqrtf(dim);
+    const float regain = a->fp8 ? FP8_SHRINK : 1, scale = regain / sqrtf(dim);
     for (int64_t r = 0; r < rows; r++) {
         int64_t token = first + r / group;
         const float *query = a->qkv + token * qkv_width(a) + (head * group + r % group) * dim;
@@ -138,10 +142,12 @@ static void attend_task(const void *argument, int64_t index) {
         for (int64_t r = 0; r < rows; r += TILE_ROWS) {
             int64_t height = min64(TILE_ROWS, rows - r);
             if (states[r + height - 1].visible <= start) continue;
+            float *tile_queries = queries + r * padded, *tile_mixed = mixed + r * padded;
             switch (height) {
 #define CASE(N)                                                                                   \
     case N:                                                                                       \
-        attend_span(a, N, queries + r * padded, mixed + r * padded, states + r, table, head, start); \
+        if (a->fp8) attend_span(a, N, 1, tile_queries, tile_mixed, states + r, table, head, start); \
+        else attend_span(a, N, 0, tile_queries, tile_mixed, states + r, table, head, start);      \
         break;
                 FOR_EACH_TILE_HEIGHT(CASE)
 #undef CASE
@@ -151,7 +157,7 @@ static void attend_task(const void *argument, int64_t index) {
 
     for (int64_t r = 0; r < rows; r++) {
         float *out = a->out + ((first + r / group) * a->heads + head * group + r % group) * dim;
-        float total = sum_lanes(states[r].total);
+        float total = sum_lanes(states[r].total) / regain;
         for (int64_t i = 0; i < dim; i++) out[i] = mixed[r * padded + i] / total;
     }
 }

@@ -10,16 +10,18 @@
 #define EXPORT __attribute__((visibility("default")))
 
 enum { BLOCK_TOKENS = 16 };
-enum format { FLOAT32, BFLOAT16, FLOAT16 };
+enum format { FLOAT32, BFLOAT16, FLOAT16, FLOAT8, INT4 };
 enum activation { IDENTITY, GELU_TANH, SWIGLU, GELU, QUICK_GELU };
 
 typedef struct pool pool;
 
-/* `groups` packed weights, one after another. linear.c describes the packing. */
+/* `groups` packed weights, one after another. panels.h describes the packing. */
 typedef struct {
     const void *weight;
+    const void *scales, *zeros; /* as the format needs, or NULL */
     const float *bias; /* in panel order, or NULL; only for one group */
     int64_t groups, depth, columns, panels, format, activation;
+    int64_t scale_depth; /* the inputs that share a scale */
 } matrix;
 
 /* out = activation(x @ weight.T + bias) + residual, each group on its own stretch of a row. */
@@ -74,9 +76,10 @@ typedef struct {
 typedef struct {
     float *qkv;             /* [tokens, (heads + 2 * kv_heads) * head_dim] */
     const float *cos, *sin; /* [tokens, head_dim / 2], or NULL for no rotation */
-    float *keys;            /* [blocks, kv_heads, head_dim, BLOCK_TOKENS] */
-    float *values;          /* [blocks, kv_heads, ceil(head_dim / 16), BLOCK_TOKENS, 16] */
     float *out;             /* [tokens, heads * head_dim] */
+    void *keys;             /* [blocks, kv_heads, head_dim, BLOCK_TOKENS] */
+    void *values;           /* [blocks, kv_heads, ceil(head_dim / 16), BLOCK_TOKENS, 16] */
+    int64_t fp8;            /* the cache holds e4m3 bytes, or else fp32 */
     int64_t heads, kv_heads, head_dim, causal;
     paged_batch batch;
 } attention_args;
@@ -88,9 +91,9 @@ typedef struct {
     const float *latents; /* [tokens, rank]; rank is a multiple of 4 */
     const float *rope_keys;
     const float *cos, *sin;
-    float *cache; /* [blocks, BLOCK_TOKENS, rank + rope_dim] */
-    float *out;   /* [tokens, heads * rank] */
-    int64_t heads, rank, rope_dim;
+    float *out;  /* [tokens, heads * rank] */
+    void *cache; /* [blocks, BLOCK_TOKENS, rank + rope_dim] */
+    int64_t fp8, heads, rank, rope_dim;
     double scale;
     paged_batch batch;
 } latent_attention_args;

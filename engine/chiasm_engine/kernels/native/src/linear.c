@@ -1,31 +1,13 @@
-/* Matrix products over packed 16- or 32-bit weights, in fp32 arithmetic.
- *
- * A weight is an even number of panels. A panel holds 2 vectors of output columns for each step
- * along the depth, so the inner loop reads it front to back:
- *
- *   float32, float16   [depth][2][LANES]
- *   bfloat16           [depth][LANES][2]   a shift and a mask then widen both vectors
- *
- * Under SWIGLU the two vectors are the gate and the up projection of the same LANES outputs. */
+/* Matrix products in fp32 arithmetic: their division into tasks, and the 16- and 32-bit loops. */
 #include <math.h>
 
-#include "chiasm.h"
-#include "simd.h"
+#include "panels.h"
 
 enum {
     ROW_BLOCK_BYTES = 192 << 10, /* inputs that stay in the L2 cache while panels stream past */
     TASK_PRODUCTS = 24 << 20,    /* about half a millisecond, so that cores change hands quickly */
     TASKS_PER_THREAD = 4,
 };
-
-/* A product, and its division into tasks: blocks of rows, by runs of panels. */
-typedef struct {
-    product product;
-    matrix matrix; /* of the product's group alone */
-    int64_t block_rows, run_panels, runs, end_task;
-} job;
-
-INLINE int64_t step_bytes(int64_t format) { return 2 * LANES * (format == FLOAT32 ? 4 : 2); }
 
 INLINE void load_weights(int format, const char *from, vec *pair) {
     if (format == BFLOAT16) {
@@ -61,7 +43,7 @@ INLINE void write_outputs(const job *j, int64_t row, int64_t column, vec v) {
     store_some(j->product.out + at, v, count);
 }
 
-static void finish_panel(const job *j, int64_t row, int rows, int64_t panel, vec sums[][2]) {
+void finish_panel(const job *j, int64_t row, int rows, int64_t panel, vec sums[][2]) {
     const matrix *m = &j->matrix;
     for (int r = 0; r < rows; r++) {
         vec first = sums[r][0], second = sums[r][1];
@@ -155,7 +137,8 @@ static void linear_task(const void *argument, int64_t index) {
     switch (j->matrix.format) {
     case BFLOAT16: multiply_block(j, BFLOAT16, row, rows, panel, end); break;
     case FLOAT16: multiply_block(j, FLOAT16, row, rows, panel, end); break;
-    default: multiply_block(j, FLOAT32, row, rows, panel, end);
+    case FLOAT32: multiply_block(j, FLOAT32, row, rows, panel, end); break;
+    default: multiply_quantised(j, row, rows, panel, end);
     }
 }
 
@@ -176,14 +159,21 @@ static int64_t divide(job *j, int64_t least) {
     return blocks * j->runs;
 }
 
+static matrix one_group(matrix m, int64_t group) {
+    const int64_t panels = group * m.panels, scale_steps = panels * (m.depth / m.scale_depth);
+    m.weight = (const char *)m.weight + panels * m.depth * step_bytes(m.format);
+    if (m.scales)
+        m.scales = (const char *)m.scales + scale_steps * step_bytes(m.zeros ? FLOAT16 : FLOAT32);
+    if (m.zeros) m.zeros = (const char *)m.zeros + scale_steps * step_bytes(INT4);
+    return m;
+}
+
 void multiply_all(pool *p, const matrix *m, const product *products, int64_t count) {
-    const int64_t group_bytes = m->panels * m->depth * step_bytes(m->format);
     const int64_t least = ceil_div(chiasm_pool_share(p) * TASKS_PER_THREAD, count);
     job jobs[count];
     int64_t tasks = 0;
     for (int64_t i = 0; i < count; i++) {
-        jobs[i] = (job){.product = products[i], .matrix = *m};
-        jobs[i].matrix.weight = (const char *)m->weight + products[i].group * group_bytes;
+        jobs[i] = (job){.product = products[i], .matrix = one_group(*m, products[i].group)};
         jobs[i].end_task = tasks += divide(&jobs[i], least);
     }
     parallel_for(p, linear_task, jobs, tasks);

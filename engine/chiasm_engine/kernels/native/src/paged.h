@@ -3,21 +3,36 @@
 #define CHIASM_PAGED_H
 
 #include "chiasm.h"
-#include "simd.h"
+#include "narrow.h"
 
 enum { STRIP = BLOCK_TOKENS, STRIP_VECTORS = STRIP / LANES };
 
 #define FOR_EACH_SUM \
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < STRIP_VECTORS; v++)
 
-/* sums[r] += x[r, :depth] @ strip[:depth, :16]. Blocks are scattered, so it prefetches `next`. */
+/* Where a cache's number `index` is. */
+INLINE char *cached(const void *cache, int fp8, int64_t index) {
+    return (char *)cache + index * (fp8 ? 1 : sizeof(float));
+}
+
+/* Writes `count` values to the cache, `stride` numbers apart. */
+INLINE void write_cache(char *to, int fp8, int64_t stride, const float *values, int64_t count) {
+    for (int64_t i = 0; fp8 && i < count; i++) to[i * stride] = to_fp8(values[i]);
+    for (int64_t i = 0; !fp8 && i < count; i++) ((float *)to)[i * stride] = values[i];
+}
+
+/* sums[r] += x[r, :depth] @ strip[:depth, :16]. Blocks are scattered, so it prefetches `next`.
+ * An fp8 strip counts FP8_SHRINK times too little. */
 INLINE void multiply_strip(int rows, vec sums[][STRIP_VECTORS], const float *x, int64_t row_stride,
-                           int64_t depth_stride, const float *strip, const float *next,
+                           int64_t depth_stride, const void *strip, const void *next, int fp8,
                            int64_t depth) {
     _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++) {
         vec line[STRIP_VECTORS];
-        __builtin_prefetch(next + k * STRIP);
-        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) line[v] = load(strip + k * STRIP + v * LANES);
+        __builtin_prefetch(cached(next, fp8, k * STRIP));
+        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
+            const char *from = cached(strip, fp8, k * STRIP + v * LANES);
+            line[v] = fp8 ? load_fp8(from) : load(from);
+        }
         FOR_EACH_SUM sums[r][v] =
             multiply_add(splat(x[r * row_stride + k * depth_stride]), line[v], sums[r][v]);
     }

@@ -1,0 +1,147 @@
+/* Products over fp8 and 4-bit weights.
+ *
+ * For one or two rows, weights are widened in registers as they stream past. For more, a stretch
+ * of a panel is widened once into the L1 cache and serves them all. Both widen exactly and add in
+ * the same order, so a row's result does not depend on which of them ran. */
+#include "narrow.h"
+#include "panels.h"
+
+enum { STRETCH = 1024 / LANES, MOST_ROWS = 32 * TILE_ROWS, LINE_BYTES = 64 };
+
+/* A 4-bit weight is code * scale + offset, in which nothing rounds. */
+typedef struct {
+    vec scale[2], offset[2];
+} code_map;
+
+INLINE code_map map_at(const matrix *m, int format, int64_t panel, int64_t k) {
+    code_map map = {0};
+    if (format != INT4) return map;
+    int64_t step = (panel * m->depth + k) / m->scale_depth;
+    const char *scales = (const char *)m->scales + step * step_bytes(FLOAT16);
+    const char *zeros = (const char *)m->zeros + step * step_bytes(INT4);
+    __builtin_prefetch(scales + 8 * LINE_BYTES);
+    __builtin_prefetch(zeros + 2 * LINE_BYTES);
+    load_nibbles(zeros, map.offset);
+    UNROLL for (int v = 0; v < 2; v++) {
+        map.scale[v] = load_halves(scales + v * LANES * 2);
+        map.offset[v] *= -map.scale[v];
+    }
+    return map;
+}
+
+INLINE void widen(int format, const char *from, const code_map *map, vec *pair) {
+    if (format == INT4) load_nibbles(from, pair);
+    UNROLL for (int v = 0; v < 2; v++)
+        pair[v] = format == INT4 ? multiply_add(pair[v], map->scale[v], map->offset[v])
+                                 : load_fp8(from + v * LANES);
+}
+
+static void finish(const job *j, int64_t row, int rows, int64_t panel, vec sums[][2]) {
+    for (int v = 0; j->matrix.format == FLOAT8 && v < 2; v++) {
+        vec scale = load((const float *)j->matrix.scales + (panel * 2 + v) * LANES) * FP8_SHRINK;
+        for (int r = 0; r < rows; r++) sums[r][v] *= scale;
+    }
+    finish_panel(j, row, rows, panel, sums);
+}
+
+/* Two panels at once, which gives enough sums to hide the latency of a multiply-add. */
+INLINE void multiply_thin(const job *j, int format, int rows, int64_t row, int64_t panel) {
+    const matrix *m = &j->matrix;
+    const int64_t stride = j->product.x_stride, step = step_bytes(format), bytes = m->depth * step;
+    const char *weights = (const char *)m->weight + panel * bytes;
+    const float *x = j->product.x + row * stride;
+    vec sums[2][2][2] = {0};
+    for (int64_t start = 0; start < m->depth; start += m->scale_depth) {
+        const code_map maps[2] = {map_at(m, format, panel, start),
+                                  map_at(m, format, panel + 1, start)};
+        const int64_t end = start + m->scale_depth;
+        _Pragma("GCC unroll 2") for (int64_t k = start; k < end; k++) {
+            /* The next two panels, which follow each other. */
+            __builtin_prefetch(weights + 2 * (bytes + k * step), 0, 2);
+            UNROLL for (int p = 0; p < 2; p++) {
+                vec pair[2];
+                widen(format, weights + p * bytes + k * step, &maps[p], pair);
+                UNROLL for (int r = 0; r < rows; r++) {
+                    vec input = splat(x[r * stride + k]);
+                    sums[p][r][0] = multiply_add(input, pair[0], sums[p][r][0]);
+                    sums[p][r][1] = multiply_add(input, pair[1], sums[p][r][1]);
+                }
+            }
+        }
+    }
+    UNROLL for (int p = 0; p < 2; p++) {
+        vec spilled[2][2]; /* passing `sums` itself would keep it in memory throughout */
+        UNROLL for (int r = 0; r < rows; r++) {
+            spilled[r][0] = sums[p][r][0];
+            spilled[r][1] = sums[p][r][1];
+        }
+        finish(j, row, rows, panel + p, spilled);
+    }
+}
+
+INLINE void widen_stretch(const matrix *m, int format, int64_t panel, int64_t start, int64_t length,
+                          vec widened[][2]) {
+    const int64_t step = step_bytes(format);
+    const char *from = (const char *)m->weight + (panel * m->depth + start) * step;
+    const code_map map = map_at(m, format, panel, start);
+    _Pragma("GCC unroll 2") for (int64_t k = 0; k < length; k++) {
+        vec pair[2];
+        __builtin_prefetch(from + (k + 2 * STRETCH) * step);
+        widen(format, from + k * step, &map, pair);
+        widened[k][0] = pair[0];
+        widened[k][1] = pair[1];
+    }
+}
+
+INLINE void add_stretch(int rows, const float *x, int64_t stride, vec widened[][2], int64_t length,
+                        vec totals[][2]) {
+    vec sums[TILE_ROWS][2];
+    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = totals[r][0], sums[r][1] = totals[r][1];
+    _Pragma("GCC unroll 2") for (int64_t k = 0; k < length; k++) {
+        UNROLL for (int r = 0; r < rows; r++) {
+            vec input = splat(x[r * stride + k]);
+            sums[r][0] = multiply_add(input, widened[k][0], sums[r][0]);
+            sums[r][1] = multiply_add(input, widened[k][1], sums[r][1]);
+        }
+    }
+    UNROLL for (int r = 0; r < rows; r++) totals[r][0] = sums[r][0], totals[r][1] = sums[r][1];
+}
+
+static void multiply_thick(const job *j, int64_t first_row, int64_t rows, int64_t panel) {
+    const matrix *m = &j->matrix;
+    const int64_t stride = j->product.x_stride, tiles = ceil_div(rows, TILE_ROWS);
+    const int64_t short_tile = rows / tiles, tall_tiles = rows % tiles;
+    vec widened[STRETCH][2], totals[MOST_ROWS][2];
+    memset(totals, 0, rows * sizeof totals[0]);
+    for (int64_t start = 0, length; start < m->depth; start += length) {
+        length = min64(STRETCH, m->scale_depth - start % m->scale_depth);
+        if (m->format == INT4) widen_stretch(m, INT4, panel, start, length, widened);
+        else widen_stretch(m, FLOAT8, panel, start, length, widened);
+        for (int64_t tile = 0, row = 0; tile < tiles; tile++) {
+            const float *x = j->product.x + (first_row + row) * stride + start;
+            int64_t height = short_tile + (tile < tall_tiles);
+            switch (height) {
+#define CASE(N) \
+    case N: add_stretch(N, x, stride, widened, length, totals + row); break;
+                FOR_EACH_TILE_HEIGHT(CASE)
+#undef CASE
+            }
+            row += height;
+        }
+    }
+    finish(j, first_row, rows, panel, totals);
+}
+
+void multiply_quantised(const job *j, int64_t first_row, int64_t rows, int64_t first_panel,
+                        int64_t end_panel) {
+    const int fp8 = j->matrix.format == FLOAT8;
+    for (int64_t panel = first_panel; rows <= 2 && panel < end_panel; panel += 2) {
+        if (fp8 && rows == 1) multiply_thin(j, FLOAT8, 1, first_row, panel);
+        else if (fp8) multiply_thin(j, FLOAT8, 2, first_row, panel);
+        else if (rows == 1) multiply_thin(j, INT4, 1, first_row, panel);
+        else multiply_thin(j, INT4, 2, first_row, panel);
+    }
+    for (int64_t panel = first_panel; rows > 2 && panel < end_panel; panel++)
+        for (int64_t row = 0; row < rows; row += MOST_ROWS)
+            multiply_thick(j, first_row + row, min64(MOST_ROWS, rows - row), panel);
+}
