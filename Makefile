@@ -10,7 +10,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto $(PROTO) \
 	--plugin=$(BIN)/protoc-gen-mypy --plugin=$(BIN)/protoc-gen-mypy_grpc \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: setup run test test-cluster lint stubs docs
+.PHONY: setup run test test-cluster lint stubs docs chart
 
 setup: .venv/installed
 
@@ -45,3 +45,6 @@ stubs: setup
 docs: setup
 	sed -i.old '/^| Setting | Meaning |$$/,$$d' docs/settings.md && rm docs/settings.md.old
 	$(BIN)/python -c 'from chiasm.cli.flags import *; print(reference_table(), end="")' >> docs/settings.md
+
+chart: setup
+	$(BIN)/python -m chiasm_operator.chart_files helm/chiasm

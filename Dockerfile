@@ -1,0 +1,46 @@
+# One image for the operator and for every pod of a model.
+#   docker build -t chiasm:cpu .
+#   docker build -t chiasm:cuda --build-arg VARIANT=cuda .
+#   docker build -t chiasm:gaudi --build-arg VARIANT=gaudi --build-arg BASE=INTELS_PYTORCH_IMAGE .
+ARG BASE=python:3.11-slim-bookworm
+
+FROM ${BASE} AS wheel
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
+WORKDIR /source
+COPY pyproject.toml hatch_build.py README.md ./
+COPY engine engine
+COPY serving serving
+COPY operators operators
+RUN python -m pip wheel --no-deps --wheel-dir /wheels .
+
+FROM ${BASE}
+ARG VARIANT=cpu
+ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
+
+# torch has a layer of its own, so that a change of source does not fetch gigabytes again.
+# Triton compiles a launcher in C as it first runs. Intel's image comes with its own torch.
+COPY constraints.txt /opt/constraints.txt
+RUN set -e; case "$VARIANT" in \
+      cpu) python -m pip install -c /opt/constraints.txt torch \
+             --index-url https://download.pytorch.org/whl/cpu ;; \
+      cuda) python -m pip install -c /opt/constraints.txt torch; \
+            apt-get update; \
+            apt-get install -y --no-install-recommends gcc libc6-dev; \
+            rm -rf /var/lib/apt/lists/* ;; \
+      gaudi) sed -i '/^torch==/d' /opt/constraints.txt; \
+             python -m pip list --format freeze | grep '^torch==' >> /opt/constraints.txt ;; \
+      *) echo "VARIANT must be cpu, cuda or gaudi, not $VARIANT" >&2; exit 1 ;; \
+    esac
+
+# A wheel builds even if the kernels do not, so look for them.
+RUN --mount=from=wheel,source=/wheels,target=/wheels \
+    python -m pip install -c /opt/constraints.txt "$(echo /wheels/*.whl)[operator]" && \
+    python -c 'from chiasm_engine.kernels.native.library import best_library; assert best_library()'
+
+RUN useradd --uid 10001 --user-group --create-home chiasm
+USER 10001:10001
+WORKDIR /home/chiasm
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility PYTHONUNBUFFERED=1
+EXPOSE 50051 8000
+ENTRYPOINT ["chiasm"]
+CMD ["--help"]

@@ -1,0 +1,27 @@
+# The image that the Dockerfile builds. No public one exists, so name your own.
+image:
+  repository: chiasm
+  tag: ""  # default: the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []  # such as [{name: registry}]
+
+# Each entry becomes a VisionService named RELEASE-NAME, and takes the fields of its spec
+# (`kubectl explain visionservice.spec`). Only `model` is required. examples/ has whole files.
+#   docs:
+#     model: Qwen/Qwen2.5-VL-7B-Instruct
+#     language: {accelerator: nvidia, replicas: {min: 1, max: 8}}
+#     settings: {maxModelLen: 32768}
+models: {}
+
+operator:
+  image: ""  # a whole reference, such as the smaller CPU image; default: the image above
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+    limits: {memory: 512Mi}
+  placement: {}  # nodeSelector, tolerations and so on, as for a role
+
+# Needs the Prometheus operator.
+podMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}  # whatever your Prometheus selects monitors by

@@ -1,0 +1,1 @@
+"""Pure functions from a VisionService to the objects that it owns."""

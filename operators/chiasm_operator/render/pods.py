@@ -1,0 +1,187 @@
+"""The pod template of one group. KubeRay adds `ray start`, Ray's token and the autoscaler."""
+
+import hashlib
+import math
+
+import msgspec
+
+from chiasm.defaults import API_KEY_VARIABLE
+from chiasm.serve_config import SERVE_ENVIRONMENT
+from chiasm.settings import Settings, flat_values
+from chiasm_operator.names import DASHBOARD_PORT, GROUP, ROUTER_PORTS, Object, labels, selector
+from chiasm_operator.render.groups import DEVICE_RESOURCES, Group
+from chiasm_operator.server_settings import TLS_FOLDER, UnusableSpecError
+from chiasm_operator.spec import SecretKey, Spec
+
+_USER = 10001  # the Dockerfile's
+_HOME = "/home/chiasm"
+_MODEL_CACHE = "/var/cache/chiasm"
+_RAY_HEALTH = {"path": "/api/healthz", "port": 52365}  # the node's raylet, and on the head GCS too
+
+CONTAINER_SECURITY = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+
+
+def secret_source(secret: SecretKey) -> Object:
+    return {"valueFrom": {"secretKeyRef": {"name": secret.name, "key": secret.key}}}
+
+
+def _drain_seconds(settings: Settings) -> int:
+    """On SIGTERM Serve starts a replacement, and stops the replica in time for its whole grace.
+
+    A router takes up to 10 s more than the grace. The rest is the replacement's head start.
+    """
+    return math.ceil(settings.fleet.shutdown_grace) + 30
+
+
+def _environment(spec: Spec, settings: Settings, group: Group) -> list[Object]:
+    values = SERVE_ENVIRONMENT | {
+        "HOME": _HOME,
+        "HF_HOME": _MODEL_CACHE,
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Looking for TPUs can ask the cloud's metadata address. As a start parameter, this would
+        # make the autoscaler take the group for a TPU slice.
+        "RAY_OVERRIDE_RESOURCES": '{"TPU": 0}',
+        "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(_drain_seconds(settings)),
+    }
+    if group.accelerator == "gaudi":
+        values["HABANA_LOGS"] = f"{_HOME}/habana_logs"  # its default is root's to write
+    variables: dict[str, Object] = {name: {"value": value} for name, value in values.items()}
+    if spec.hub_token and group.name != "head":
+        variables["HF_TOKEN"] = secret_source(spec.hub_token)
+    if spec.api_key and group.name == "router":
+        variables[API_KEY_VARIABLE] = secret_source(spec.api_key)
+    variables |= {variable.name: msgspec.to_builtins(variable) for variable in spec.env}
+    return [{"name": name} | source for name, source in variables.items()]
+
+
+def _volumes(spec: Spec, group: Group) -> tuple[list[Object], list[Object]]:
+    """The pod's volumes, and their mounts."""
+    shared_memory = {"medium": "Memory", "sizeLimit": str(group.shared_memory())}
+    own: dict[str, tuple[str, Object]] = {
+        "chiasm-shm": ("/dev/shm", {"emptyDir": shared_memory}),
+        "chiasm-home": (_HOME, {"emptyDir": {}}),
+    }
+    if group.name != "head":
+        claim, size = spec.model_cache.claim_name, spec.model_cache.size_limit
+        own["chiasm-models"] = (
+            _MODEL_CACHE,
+            {"persistentVolumeClaim": {"claimName": claim}}
+            if claim
+            else {"emptyDir": {"sizeLimit": str(size)} if size else {}},
+        )
+    if spec.tls and group.name == "router":
+        secret = {"secretName": spec.tls.secret_name, "defaultMode": 0o440}
+        own["chiasm-tls"] = (TLS_FOLDER, {"secret": secret})
+    volumes = [{"name": name} | source for name, (_, source) in own.items()]
+    mounts = [{"name": name, "mountPath": path} for name, (path, _) in own.items()]
+    if group.name == "head":
+        return volumes, mounts
+    _check_volumes(spec, volumes, mounts)
+    return volumes + spec.volumes, mounts + spec.volume_mounts
+
+
+def _check_volumes(spec: Spec, own_volumes: list[Object], own_mounts: list[Object]) -> None:
+    """A RayService takes these mistakes; they would show only when a pod is made from it."""
+    names = [volume["name"] for volume in own_volumes]
+    for volume in spec.volumes:
+        if volume.get("name") in names:
+            raise UnusableSpecError(f"spec.volumes: the name {volume.get('name')!r} is taken")
+        names.append(volume.get("name"))
+    paths = [mount["mountPath"] for mount in own_mounts]
+    for mount in spec.volume_mounts:
+        if mount.get("name") not in names:
+            raise UnusableSpecError(f"spec.volumeMounts: there is no volume {mount.get('name')!r}")
+        if mount.get("mountPath") in paths:
+            raise UnusableSpecError(f"spec.volumeMounts: {mount.get('mountPath')!r} is taken")
+        paths.append(mount.get("mountPath"))
+
+
+def _probes(spec: Spec, group: Group) -> Object:
+    """Only a dead Ray node ends a pod. Serve watches the replicas, however long they load."""
+
+    def probe(request: Object, period: int, failures: int) -> Object:
+        timing = {"periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
+        return {"httpGet": request} | timing
+
+    scheme = "HTTPS" if spec.tls else "HTTP"
+    serving = {"path": "/health?scope=router", "port": "http", "scheme": scheme}
+    return {
+        "startupProbe": probe(_RAY_HEALTH, period=2, failures=300),
+        "livenessProbe": probe(_RAY_HEALTH, period=10, failures=12),
+        "readinessProbe": probe(serving if group.name == "router" else _RAY_HEALTH, 2, 3),
+    }
+
+
+def _placement(service: str, group: Group) -> Object:
+    placement: Object = msgspec.to_builtins(group.pods.placement)
+    if group.devices:
+        taint = {"key": DEVICE_RESOURCES[group.accelerator], "operator": "Exists"}
+        placement["tolerations"] = [*placement.get("tolerations", []), taint]
+    if group.name == "router":
+        across_nodes = {
+            "maxSkew": 1,
+            "topologyKey": "kubernetes.io/hostname",
+            "whenUnsatisfiable": "ScheduleAnyway",
+            "labelSelector": {"matchLabels": selector(service, group.name)},
+        }
+        placement.setdefault("topologySpreadConstraints", [across_nodes])
+    return placement
+
+
+def _rollover_key(settings: Settings, group: Group) -> str:
+    """KubeRay builds a new cluster when a template changes, so this holds what must cause that.
+
+    Replicas of two models must not meet, and KubeRay overlooks a change of tolerations alone.
+    """
+    model = {
+        k: v for k, v in flat_values(settings).items() if k in settings.model.__struct_fields__
+    }
+    causes = [model, settings.fleet.encoder, group.pods.placement.tolerations]
+    return hashlib.sha256(msgspec.json.encode(causes, order="sorted")).hexdigest()[:16]
+
+
+def pod_template(service: str, spec: Spec, settings: Settings, group: Group) -> Object:
+    volumes, mounts = _volumes(spec, group)
+    container = {
+        "name": group.name,
+        "image": spec.image,
+        "imagePullPolicy": spec.image_pull_policy,
+        # KubeRay runs this before `ray start`. Without the file, Ray asks the cloud's metadata
+        # address who it is, even with usage stats off.
+        "command": ["echo '{}' > ~/ray_bootstrap_config.yaml"],
+        "env": _environment(spec, settings, group),
+        "resources": group.container_resources(),
+        "volumeMounts": mounts,
+        "securityContext": CONTAINER_SECURITY,
+        **_probes(spec, group),
+    }
+    ports = {"router": ROUTER_PORTS, "head": {"gcs-server": 6379, "dashboard": DASHBOARD_PORT}}
+    if group.name in ports:
+        container["ports"] = [
+            {"name": name, "containerPort": port, "protocol": "TCP"}
+            for name, port in ports[group.name].items()
+        ]
+    pod = {
+        "containers": [container],
+        "volumes": volumes,
+        "enableServiceLinks": False,
+        "automountServiceAccountToken": group.name == "head",  # for the autoscaler
+        "terminationGracePeriodSeconds": _drain_seconds(settings) + 15,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER,
+            "runAsGroup": _USER,
+            "fsGroup": _USER,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        **_placement(service, group),
+    }
+    if spec.image_pull_secrets:
+        pod["imagePullSecrets"] = msgspec.to_builtins(spec.image_pull_secrets)
+    metadata = {
+        "labels": spec.pod_labels | labels(service, group.name),
+        "annotations": spec.pod_annotations | {f"{GROUP}/rollover": _rollover_key(settings, group)},
+    }
+    return {"metadata": metadata, "spec": pod}

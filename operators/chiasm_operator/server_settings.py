@@ -1,0 +1,87 @@
+"""From a VisionService's spec to the settings of `chiasm serve`."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from chiasm.settings import FIELDS, Settings, settings_from
+from chiasm_engine.errors import StartupError
+from chiasm_engine.validation import explain
+from chiasm_operator.names import ROUTER_PORTS, Object
+from chiasm_operator.spec import Range, Spec
+
+TLS_FOLDER = "/etc/chiasm/tls"
+
+# Settings that a field of the spec decides, or that a pod has only one right value for.
+_DECIDED_BY = {
+    "model": "model",
+    "revision": "revision",
+    "encoder": "encoder.mode",
+    "router_replicas": "router.replicas",
+    "encoder_replicas": "encoder.replicas",
+    "lm_replicas": "language.replicas",
+    "tensor_parallel_size": "language.tensorParallelSize",
+    "device": "language.accelerator",
+    "api_key": "apiKey",
+    "ssl_certfile": "tls",
+    "ssl_keyfile": "tls",
+    "host": "service",
+    "grpc_port": "service.grpcPort",
+    "http_port": "service.httpPort",
+}
+
+
+class UnusableSpecError(Exception):
+    """The API server stored the spec, but it cannot be served."""
+
+
+def _camel(name: str) -> str:
+    return re.sub(r"_(.)", lambda match: match[1].upper(), name)
+
+
+# The keys of `spec.settings`, and the setting that each stands for.
+OPEN_SETTINGS = {_camel(name): name for name in FIELDS if name not in _DECIDED_BY}
+
+
+def parse_spec(values: Object) -> Spec:
+    try:
+        return msgspec.convert(values, Spec)
+    except msgspec.ValidationError as error:
+        raise UnusableSpecError(explain(error, "spec")) from error
+
+
+def _range(replicas: Range) -> str:
+    return f"{replicas.min}:{replicas.max or max(replicas.min, 1)}"
+
+
+def _field_for_flag(flag: re.Match[str]) -> str:
+    name = flag[1].replace("-", "_")
+    return (
+        f"spec.{_DECIDED_BY.get(name, f'settings.{_camel(name)}')}" if name in FIELDS else flag[0]
+    )
+
+
+def server_settings(spec: Spec) -> Settings:
+    if unknown := sorted(spec.settings.keys() - OPEN_SETTINGS):
+        raise UnusableSpecError(f"spec.settings: this operator has no setting {unknown[0]!r}")
+    values: dict[str, Any] = {OPEN_SETTINGS[key]: value for key, value in spec.settings.items()}
+    values |= {
+        "model": spec.model,
+        "revision": spec.revision,
+        "encoder": spec.encoder.mode,
+        "router_replicas": _range(spec.router.replicas),
+        "lm_replicas": _range(spec.language.replicas),
+        "tensor_parallel_size": spec.language.tensor_parallel_size,
+        "host": "0.0.0.0",
+        "grpc_port": ROUTER_PORTS["grpc"],
+        "http_port": ROUTER_PORTS["http"],
+    }
+    if spec.encoder.mode == "disaggregated":
+        values["encoder_replicas"] = _range(spec.encoder.replicas)
+    if spec.tls:
+        values |= {"ssl_certfile": f"{TLS_FOLDER}/tls.crt", "ssl_keyfile": f"{TLS_FOLDER}/tls.key"}
+    try:
+        return settings_from(values)
+    except StartupError as error:
+        raise UnusableSpecError(re.sub(r"--([a-z0-9-]+)", _field_for_flag, str(error))) from error

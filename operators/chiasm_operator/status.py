@@ -1,0 +1,182 @@
+"""A pure function from what was seen in the cluster to a VisionService's status."""
+
+import re
+from typing import NamedTuple
+
+from chiasm.serve_config import NAME
+from chiasm_operator.names import Object
+
+_MOST_CHARACTERS = 1000
+_MARKED_CAUSE = re.compile(r"cannot start: <<(.+?)>>")
+
+
+class Finding(NamedTuple):
+    holds: bool
+    reason: str
+    message: str
+
+
+class Seen(NamedTuple):
+    accepted: Finding
+    ray_service: Object  # each is empty if there is none of ours
+    service: Object
+    endpoint_slices: list[Object]
+
+
+def _cluster(ray_service: Object, which: str) -> Object:
+    return dict(ray_service.get("status", {}).get(f"{which}ServiceStatus") or {})
+
+
+def active_cluster(ray_service: Object) -> str | None:
+    return _cluster(ray_service, "active").get("rayClusterName") or None
+
+
+def _newest_cluster(ray_service: Object) -> Object:
+    pending = _cluster(ray_service, "pending")
+    return pending if pending.get("rayClusterName") else _cluster(ray_service, "active")
+
+
+def _application(cluster: Object) -> Object:
+    return dict(cluster.get("applicationStatuses", {}).get(NAME, {}))
+
+
+def condition(status: Object, kind: str) -> Object:
+    return next((found for found in status.get("conditions", []) if found["type"] == kind), {})
+
+
+def _cause(report: str) -> str:
+    """Serve reports with a traceback. Finds the line that a person needs."""
+    if marked := _MARKED_CAUSE.findall(report):
+        return str(marked[-1])
+    lines = report.strip().splitlines()
+    return lines[-1].strip() if lines else "no cause was given"
+
+
+def _degraded(ray_service: Object) -> Finding:
+    ready = condition(ray_service.get("status", {}), "Ready")
+    if ready.get("reason") == "ValidationFailed":
+        return Finding(True, "RefusedByKubeRay", f"KubeRay refuses it: {ready['message']}")
+    cluster = _newest_cluster(ray_service)
+    pods = condition(cluster.get("rayClusterStatus", {}), "ReplicaFailure")
+    if pods.get("status") == "True":
+        return Finding(True, "PodsRefused", f"KubeRay cannot manage the pods: {pods['message']}")
+    application = _application(cluster)
+    reasons = {"DEPLOY_FAILED": "StartFailed", "UNHEALTHY": "Unhealthy"}
+    for role, deployment in sorted(application.get("serveDeploymentStatuses", {}).items()):
+        if reason := reasons.get(deployment.get("status")):
+            return Finding(True, reason, f"{role}: {_cause(deployment.get('message', ''))}")
+    if reason := reasons.get(application.get("status", "")):
+        return Finding(True, reason, _cause(application.get("message", "")))
+    return Finding(False, "NoFault", "No fault has been reported.")
+
+
+def _waiting_for(cluster: Object) -> str:
+    head = condition(cluster.get("rayClusterStatus", {}), "HeadPodReady")
+    if head.get("status") != "True":
+        return "Waiting for the head pod." + (f" {head['message']}" if head.get("message") else "")
+    deployments = _application(cluster).get("serveDeploymentStatuses", {})
+    late = sorted(role for role, found in deployments.items() if found.get("status") != "HEALTHY")
+    return f"Waiting for replicas: {', '.join(late)}." if late else "Waiting for Ray Serve."
+
+
+def _progressing(seen: Seen, degraded: Finding) -> Finding:
+    ray_service = seen.ray_service
+    if not seen.accepted.holds:
+        return Finding(False, "NotAccepted", "The spec has not been applied.")
+    if degraded.holds and degraded.reason != "Unhealthy":
+        return Finding(False, "Stalled", degraded.message)
+    observed = ray_service.get("status", {}).get("observedGeneration")
+    if observed != ray_service["metadata"]["generation"]:
+        message = "Waiting for KubeRay to take up the RayService. Its operator must be running."
+        return Finding(True, "WaitingForKubeRay", message)
+    newest, active = _newest_cluster(ray_service), active_cluster(ray_service)
+    if active is None:
+        return Finding(True, "Starting", _waiting_for(newest))
+    if newest["rayClusterName"] != active:
+        message = f"{active} serves until {newest['rayClusterName']} is ready."
+        return Finding(True, "RollingOver", f"{message} {_waiting_for(newest)}")
+    if _application(newest).get("status") not in ("RUNNING", "UNHEALTHY"):
+        return Finding(True, "Updating", _waiting_for(newest))
+    return Finding(False, "UpToDate", "The running fleet matches the spec.")
+
+
+def _ready_routers(endpoint_slices: list[Object]) -> int:
+    """With two IP families, each pod is in two slices."""
+    endpoints = (found for part in endpoint_slices for found in part.get("endpoints") or [])
+    return len({e["targetRef"]["name"] for e in endpoints if e["conditions"].get("ready")})
+
+
+def _ready(routers: int, accepted: Finding, progressing: Finding, degraded: Finding) -> Finding:
+    if routers:
+        return Finding(True, "Serving", "The endpoint takes requests.")
+    if not accepted.holds:
+        return accepted
+    for finding in (degraded, progressing):
+        if finding.holds:
+            return finding._replace(holds=False)
+    return Finding(False, "NoRouter", "No router pod is ready.")
+
+
+def _endpoints(service: Object) -> dict[str, str]:
+    host = "{name}.{namespace}.svc".format(**service["metadata"])
+    ports = {port["name"]: port for port in service["spec"]["ports"]}
+    grpc, http = ports["grpc"], ports["http"]
+    return {
+        "grpc": f"{host}:{grpc['port']}",
+        "http": f"{http['appProtocol']}://{host}:{http['port']}",
+    }
+
+
+def status_of(vision_service: Object, seen: Seen, now: str) -> Object:
+    """The same sight gives the same status at any later time, so that it is written only once."""
+    generation, before = vision_service["metadata"]["generation"], vision_service.get("status", {})
+    routers = _ready_routers(seen.endpoint_slices)
+    degraded = _degraded(seen.ray_service)
+    progressing = _progressing(seen, degraded)
+    findings = {
+        "Accepted": seen.accepted,
+        "Ready": _ready(routers, seen.accepted, progressing, degraded),
+        "Progressing": progressing,
+        "Degraded": degraded,
+    }
+
+    def as_condition(kind: str, finding: Finding) -> Object:
+        holds, old = str(finding.holds), condition(before, kind)
+        return {
+            "type": kind,
+            "status": holds,
+            "reason": finding.reason,
+            "message": finding.message[:_MOST_CHARACTERS],
+            "observedGeneration": generation,
+            "lastTransitionTime": old["lastTransitionTime"] if old.get("status") == holds else now,
+        }
+
+    cluster = _cluster(seen.ray_service, "active").get("rayClusterStatus", {})
+    status = {
+        "observedGeneration": generation,
+        "conditions": [as_condition(*item) for item in findings.items()],
+        "readyRouters": routers,
+        "readyPods": cluster.get("readyWorkerReplicas", 0),
+    }
+    if active := active_cluster(seen.ray_service):
+        status["rayCluster"] = active
+    # While a spec is refused the Service is not repaired, so it is no safe source.
+    endpoints = _endpoints(seen.service) if seen.accepted.holds else before.get("endpoints")
+    return status | ({"endpoints": endpoints} if endpoints and seen.service else {})
+
+
+def news(before: Object, after: Object) -> list[tuple[str, Object]]:
+    """The conditions that deserve an event, each with the event's type."""
+    found: dict[str, tuple[str, Object]] = {}  # by reason, which two conditions may share
+    for new in after["conditions"]:
+        old = condition(before, new["type"])
+        was_serving = new["type"] == "Ready" and old.get("status") == "True"
+        is_bad = (new["type"], new["status"]) in (("Accepted", "False"), ("Degraded", "True"))
+        is_bad |= was_serving and new["status"] == "False"
+        if is_bad and new["message"] != old.get("message"):
+            found[new["reason"]] = ("Warning", new)
+        elif new["reason"] != old.get("reason") and (
+            new["status"] == "True" or new["reason"] == "UpToDate"
+        ):
+            found.setdefault(new["reason"], ("Normal", new))
+    return list(found.values())

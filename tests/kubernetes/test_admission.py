@@ -1,0 +1,80 @@
+"""What a real API server takes and refuses, with no operator."""
+
+import pytest
+
+from chiasm_operator.render.objects import render
+from tests.support import kuberay
+from tests.support.chart import (
+    EXAMPLES,
+    STORED_V1,
+    as_stored,
+    documents,
+    only,
+    templates,
+    vision_service,
+)
+from tests.support.control_plane import RefusedError
+from tests.support.server import wait_for
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(scope="module")
+def namespace(plane):
+    namespace = plane.namespace("ml")
+    wait_for(lambda: namespace.get("serviceaccounts/default"))
+    runtime = {"metadata": {"name": "nvidia"}, "handler": "nvidia"}
+    plane.http.post("/apis/node.k8s.io/v1/runtimeclasses", json=runtime).raise_for_status()
+    return namespace
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"language": {"replicas": {"min": 3, "max": 2}}}, "min must not be above max"),
+        ({"router": {"replicas": {"min": 3, "max": 2}}}, "min must not be above max"),
+        ({"router": {"replicas": {"min": 0, "max": 2}}}, "at least one router"),
+        ({"encoder": {"replicas": {"min": 0, "max": 0}}}, "spec.encoder.replicas.max"),
+        ({"encoder": {"mode": "colocated", "accelerator": "nvidia"}}, "has no pods"),
+        ({"language": {"tensorParallelSize": 0}}, "spec.language.tensorParallelSize"),
+        ({"language": {"sharedMemory": "lots"}}, "spec.language.sharedMemory"),
+        ({"service": {"grpcPort": 8000}}, "must differ"),
+        ({"modelCache": {"claimName": "a", "sizeLimit": "1Gi"}}, "a size of its own"),
+        ({"networkPolicy": {"clients": []}}, "spec.networkPolicy.clients"),
+        ({"model": ""}, "spec.model"),
+        ({"name": "a" * 48}, "metadata.name"),
+        ({"name": "qwen2.5"}, "metadata.name"),
+        ({"settings": {"maxModelLength": 9}}, "unknown field"),
+        ({"settings": {"apiKey": "secret"}}, "unknown field"),
+        ({"settings": {"dtype": "int3"}}, "spec.settings.dtype"),
+        ({"settings": {"mediaFetchTimeout": 0}}, "greater than 0"),
+        ({"settings": {"limitMmPerPrompt": {"audio": 1}}}, "unknown field"),
+    ],
+    ids=str,
+)
+def test_the_api_server_refuses_a_wrong_spec(namespace, spec, message):
+    with pytest.raises(RefusedError, match=message):
+        namespace.create("visionservices", vision_service(**spec), dry_run=True)
+
+
+def test_an_object_of_the_first_release_is_stored_as_written(namespace):
+    (stored,) = documents(STORED_V1.read_text())
+    assert namespace.create("visionservices", stored, dry_run=True)["spec"] == stored["spec"]
+
+
+@pytest.mark.parametrize("source", [*EXAMPLES, STORED_V1], ids=lambda path: path.stem)
+def test_kuberays_crd_takes_the_service_and_every_pod_is_restricted(namespace, source):
+    (values,) = documents(source.read_text())
+    objects = templates(values=values if "models" in values else {"models": {"a": values["spec"]}})
+    owner = namespace.create(
+        "visionservices", only(objects, "VisionService") | {"metadata": {"name": "a"}}, dry_run=True
+    )
+    ray_service = only(render(as_stored(owner), None), "RayService")
+    cluster = namespace.create("rayservices", ray_service, dry_run=True)["spec"]["rayClusterConfig"]
+    pods = [kuberay.pod(cluster, "blue", group) for group in kuberay.groups(cluster)]
+    for pod in [*pods, {"metadata": {"name": "test"}, "spec": only(objects, "Pod")["spec"]}]:
+        namespace.create("pods", pod, dry_run=True)
+
+    del pods[0]["spec"]["securityContext"]["runAsNonRoot"]
+    with pytest.raises(RefusedError, match='violates PodSecurity "restricted'):
+        namespace.create("pods", pods[0], dry_run=True)

@@ -1,0 +1,116 @@
+"""The chart and the Dockerfile, with no cluster."""
+
+import json
+import re
+import tomllib
+
+import jsonschema
+import pytest
+
+from chiasm_operator.chart_files import chart_files
+from chiasm_operator.render.objects import render
+from tests.support.chart import (
+    CHART,
+    EXAMPLES,
+    STORED_V1,
+    as_stored,
+    documents,
+    helm,
+    only,
+    templates,
+)
+from tests.support.kuberay import groups
+from tests.support.server import PROJECT
+
+PACKAGE = tomllib.loads((PROJECT / "pyproject.toml").read_text())
+(STORED,) = documents(STORED_V1.read_text())
+
+
+def test_the_crd_and_the_values_schema_are_current():
+    stale = [path for path, text in chart_files().items() if (CHART / path).read_text() != text]
+    assert not stale, "run `make chart`"
+
+
+def test_the_default_values_lint_and_one_flag_makes_a_model():
+    helm("lint", "--strict", CHART)
+    found = only(templates("--set", "models.docs.model=org/model"), "VisionService")
+    assert found["metadata"]["name"] == "chiasm-docs"
+    image = f"chiasm:{PACKAGE['project']['version']}"
+    assert found["spec"] == {
+        "model": "org/model",
+        "image": image,
+        "imagePullPolicy": "IfNotPresent",
+    }
+
+
+def test_a_models_values_become_its_spec_unchanged():
+    found = templates(values={"models": {"a": STORED["spec"]}})
+    assert only(found, "VisionService")["spec"] == STORED["spec"]
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_the_examples_render_and_their_monitor_and_test_fit_the_pods(example):
+    objects = templates("-f", example, "--namespace=ml", "--set", "podMonitor.enabled=true")
+    owned = render(as_stored(only(objects, "VisionService")), None)
+    service = only(owned, "Service")
+    router = groups(only(owned, "RayService")["spec"]["rayClusterConfig"])["router"]["template"]
+    monitor = only(objects, "PodMonitor")["spec"]
+    assert monitor["selector"]["matchLabels"].items() <= router["metadata"]["labels"].items()
+    (endpoint,) = monitor["podMetricsEndpoints"]
+    assert endpoint["port"] in [port["name"] for port in router["spec"]["containers"][0]["ports"]]
+    grpc, http = (
+        f"{service['metadata']['name']}.ml.svc:{p['port']}" for p in service["spec"]["ports"]
+    )
+    assert endpoint["relabelings"][0]["replacement"] == http
+    assert f"--address={grpc}" in only(objects, "Pod")["spec"]["containers"][0]["args"]
+
+
+def test_the_test_pod_gets_through_a_policy_that_names_its_clients():
+    objects = templates(values={"models": {"a": STORED["spec"]}})
+    owned = render(as_stored(only(objects, "VisionService")), None)
+    policy = only((o for o in owned if o["metadata"]["name"].endswith(".router")), "NetworkPolicy")
+    client, tester = policy["spec"]["ingress"][0]["from"]
+    assert [client] == STORED["spec"]["networkPolicy"]["clients"]
+    labels = only(objects, "Pod")["metadata"]["labels"]
+    assert tester["podSelector"]["matchLabels"].items() <= labels.items()
+
+
+@pytest.mark.parametrize(
+    ("flag", "named"),
+    [
+        ("modles.docs.model=a", "modles"),
+        ("operator.replicas=2", "replicas"),
+        ("models.docs.settings.maxModelLength=9", "maxModelLength"),
+        ("models.docs.settings.maxNumSeqs=0", "maxNumSeqs"),
+        ("models.docs.language.accelerator=tpu", "accelerator"),
+        ("models.other.revision=main", "model"),
+        ("models.Docs.model=a", "Docs"),
+        (f"models.{'a' * 41}.model=a", "up to 47 characters"),
+    ],
+)
+def test_wrong_values_are_refused_by_name(flag, named):
+    done = helm("template", "chiasm", CHART, f"--set=models.docs.model=a,{flag}", check=False)
+    assert done.returncode != 0
+    assert named in done.stderr
+
+
+def test_the_values_in_the_manual_are_valid():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    (defaults,) = documents((CHART / "values.yaml").read_text())
+    blocks = re.findall(r"```yaml\n(.*?)```", (PROJECT / "docs/kubernetes.md").read_text(), re.S)
+    assert blocks
+    for block in blocks:
+        jsonschema.validate(defaults | documents(block)[0], schema)
+
+
+def test_the_image_is_given_every_package_and_runs_as_the_pods_user():
+    dockerfile = (PROJECT / "Dockerfile").read_text()
+    copied = {
+        word for line in re.findall(r"^COPY (.*) \S+$", dockerfile, re.M) for word in line.split()
+    }
+    packages = PACKAGE["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+    assert copied >= {package.partition("/")[0] for package in packages}
+    assert copied == set(re.findall(r"^!(.*)", (PROJECT / ".dockerignore").read_text(), re.M))
+    cluster = only(render(as_stored(STORED), None), "RayService")["spec"]["rayClusterConfig"]
+    security = cluster["headGroupSpec"]["template"]["spec"]["securityContext"]
+    assert "USER {runAsUser}:{runAsGroup}\n".format(**security) in dockerfile
