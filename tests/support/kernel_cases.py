@@ -128,8 +128,9 @@ def build_step(kernels, attention, sequences, spans, tables, layout=unpadded):
     )
     angles = pad(spans, 0)[:, None] * torch.linspace(1, 0.001, attention.dim // 2).double()
     rotation = Rotation(angles.cos().float(), angles.sin().float())
-    if kernels.fp8_cache:  # exact products, since the last bit of a key could change its byte
-        rotation = Rotation(*(x.round() for x in rotation))
+    if kernels.fp8_cache:  # exact quarter turns, since the last bit of a key could change its byte
+        angles = angles.round() * torch.pi / 2
+        rotation = Rotation(angles.cos().round().float(), angles.sin().round().float())
     inputs = pad([qkv[span] for qkv, span in zip(sequences, spans, strict=True)], torch.nan)
     return rows, *moved(kernels, inputs, rotation, batch)
 
