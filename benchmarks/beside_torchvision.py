@@ -54,7 +54,7 @@ def compare_preprocessing(folder: str, scratch: Path) -> None:
 
     async def ours(part: Media) -> list[torch.Tensor]:
         """Through the decoder processes, as a request goes."""
-        prepared = await stack.intake.prepare(ChatRequest([Message("user", [part])]))
+        (prepared,) = await stack.intake.prepare(ChatRequest([Message("user", [part])]))
         (item,), (media,) = prepared.request.media, prepared.media
         chunks = stack.decoders.pixels("qwen2_vl", item, media.data, range(len(item.chunks)))
         return [

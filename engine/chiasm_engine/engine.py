@@ -3,14 +3,22 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import AsyncGenerator
 
-from chiasm_engine.errors import ChiasmError, InvalidRequestError
+from chiasm_engine.errors import (
+    ChiasmError,
+    InvalidRequestError,
+    ReplicaLostError,
+    UnavailableError,
+)
 from chiasm_engine.executor.interface import Executor
+from chiasm_engine.guide import Guides
 from chiasm_engine.model import Model
 from chiasm_engine.protocol import GenerationRequest, Output, PrefillReport, PullChunks
 from chiasm_engine.scheduler.limits import Limits
+from chiasm_engine.scheduler.load import Load
 from chiasm_engine.scheduler.scheduler import Fetch
 from chiasm_engine.step_loop import EngineStats, Event, Failed, Sampled, Started, StepLoop
 
@@ -18,12 +26,12 @@ from chiasm_engine.step_loop import EngineStats, Event, Failed, Sampled, Started
 class _Stream:
     """One request's mailbox. Tokens that arrive while the reader is busy leave as one message."""
 
-    def __init__(self, request: GenerationRequest, pull: PullChunks) -> None:
+    def __init__(self, request: GenerationRequest, pull: PullChunks, lanes: int) -> None:
         self.request = request
         self.pull = pull
         self.fetches: set[asyncio.Task[None]] = set()
         # Few at a time, so that a long document takes turns with other requests' pictures.
-        self.turn_to_fetch = asyncio.Semaphore(2)
+        self.turn_to_fetch = asyncio.Semaphore(lanes)
         self.report = PrefillReport()
         self.arrived = time.monotonic()
         self._awaits_first_token = True
@@ -66,6 +74,7 @@ class Engine:
         self._model = model
         self._executor = executor
         self._max_len = limits.max_len
+        self._guides = Guides(model)
         self._numbers = itertools.count()
         self._streams: dict[int, _Stream] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -75,26 +84,43 @@ class Engine:
     def stats(self) -> EngineStats:
         return self._steps.stats
 
-    def check_health(self) -> None:
+    @property
+    def load(self) -> Load:
+        return self._steps.load
+
+    def check_health(self, longest_step: float = math.inf) -> None:
         if self._steps.failure:
-            raise self._steps.failure
-        self._executor.check_health()
+            raise ReplicaLostError(str(self._steps.failure))
+        try:
+            self._executor.check_health()
+        except UnavailableError as error:
+            raise ReplicaLostError(str(error)) from error
+        if self._steps.seconds_in_step > longest_step:
+            raise ReplicaLostError(f"a step has taken over {longest_step:g} s (--stall-timeout)")
 
     def close(self) -> None:
         self._steps.close()
 
     async def generate(
-        self, request: GenerationRequest, pull: PullChunks
+        self, request: GenerationRequest, pull: PullChunks, lanes: int = 2
     ) -> AsyncGenerator[Output, None]:
-        """Streams until an output has a finish reason. Closing it cancels all of its work."""
+        """Streams until an output has a finish reason. Closing it cancels all of its work.
+
+        At most `lanes` calls of `pull` are open at once.
+        """
         self.check_health()
         self._model.check_fingerprint(request.fingerprint)
         if len(request.prompt_ids) + request.sampling.max_tokens > self._max_len:
             raise InvalidRequestError(f"the request exceeds --max-model-len of {self._max_len}")
+        guide = None
+        if request.grammar:
+            guide = await asyncio.to_thread(
+                self._guides.start, request.grammar, request.generated_ids
+            )
         self._loop = asyncio.get_running_loop()
         number = next(self._numbers)
-        self._streams[number] = stream = _Stream(request, pull)
-        self._steps.add(number, request)
+        self._streams[number] = stream = _Stream(request, pull, lanes)
+        self._steps.add(number, request, guide)
         try:
             while True:
                 output = await stream.read()
@@ -138,7 +164,7 @@ class Engine:
             ):
                 for index in fetch.chunks:
                     chunk, place = await anext(chunks, None), item.chunks[index]
-                    planned = (index, (place.end - place.start, width))
+                    planned = (index, (place.tokens, width))
                     if chunk is None or (chunk.chunk, chunk.embeddings.shape) != planned:
                         raise ChiasmError(f"{item.label}: the embeddings differ from the plan")
                     stream.report.decode_seconds += chunk.decode_seconds

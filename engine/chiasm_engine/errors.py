@@ -13,6 +13,18 @@ class UnavailableError(ChiasmError):
     """A process that the request needed is gone. Sending it again may help."""
 
 
+class ReplicaLostError(UnavailableError):
+    """The replica died, broke or serves another model now. Another one can take over."""
+
+
+class OverloadedError(UnavailableError):
+    """The server has no room for the request yet."""
+
+    def __init__(self, message: str, retry_after: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after  # seconds
+
+
 class StartupError(ChiasmError):
     """The model or the settings cannot be served."""
 

@@ -28,6 +28,7 @@ class ClipFrames(Struct, frozen=True, tag=True):
     size: Size  # upright, in square pixels
     # For each frame: the packet at which decoding can start, and the frame's timestamp.
     frames: tuple[tuple[int, int], ...]
+    pixel_limit: int  # a stream may change its size midway
 
 
 class ListedFrames(Struct, frozen=True, tag=True):
@@ -45,6 +46,10 @@ class Chunk(Struct, frozen=True, array_like=True):
 
     start: int
     end: int
+
+    @property
+    def tokens(self) -> int:
+        return self.end - self.start
 
 
 class Grid(Struct, frozen=True, array_like=True):
@@ -71,6 +76,7 @@ class GenerationRequest(Struct, frozen=True):
     sampling: Sampling
     cache_salt: str = ""
     generated_ids: tuple[int, ...] = ()  # already sent, when a stream resumes
+    grammar: str = ""  # for llguidance; the answer must match it
 
 
 class Token(Struct, frozen=True, array_like=True):

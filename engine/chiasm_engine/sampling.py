@@ -42,11 +42,10 @@ class SamplingDefaults:
 
     _INHERITED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer_end_id: int | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, end_ids: frozenset[int]) -> None:
         config = checkpoint.read_json("generation_config.json")
         self._values = {key: config[key] for key in self._INHERITED if config.get(key) is not None}
-        end_ids = config.get("eos_token_id", tokenizer_end_id)
-        self._end_ids = frozenset([end_ids] if isinstance(end_ids, int) else end_ids or ())
+        self._end_ids = end_ids
         try:
             self.resolve({}, 1, 2)
         except InvalidRequestError as error:

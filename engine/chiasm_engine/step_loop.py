@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from chiasm_engine.errors import ChiasmError, UnavailableError
+from chiasm_engine.errors import ChiasmError, ReplicaLostError
 from chiasm_engine.executor.interface import Executor
+from chiasm_engine.guide import Guide
 from chiasm_engine.protocol import EncodedChunk, FinishReason, GenerationRequest, Token
 from chiasm_engine.scheduler.limits import Limits
+from chiasm_engine.scheduler.load import Load, measure_load
 from chiasm_engine.scheduler.plan import StepPlan
 from chiasm_engine.scheduler.scheduler import Fetch, Scheduler
 
@@ -65,11 +67,22 @@ class StepLoop:
         self._publish = publish
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._unstarted: set[int] = set()
+        self._guides: dict[int, Guide] = {}
+        self._step_started: float | None = None
         self._thread = threading.Thread(target=self._run, name="chiasm-engine", daemon=True)
         self._thread.start()
 
-    def add(self, number: int, request: GenerationRequest) -> None:
-        self._commands.put(partial(self._add, number, request))
+    @property
+    def load(self) -> Load:
+        return measure_load(self._scheduler)
+
+    @property
+    def seconds_in_step(self) -> float:
+        started = self._step_started
+        return 0.0 if started is None else time.monotonic() - started
+
+    def add(self, number: int, request: GenerationRequest, guide: Guide | None) -> None:
+        self._commands.put(partial(self._add, number, request, guide))
 
     def remove(self, number: int) -> None:
         self._commands.put(partial(self._remove, number))
@@ -82,16 +95,20 @@ class StepLoop:
         self._commands.put(None)
         self._thread.join()
 
-    def _add(self, number: int, request: GenerationRequest) -> None:
+    def _add(self, number: int, request: GenerationRequest, guide: Guide | None) -> None:
         if self.failure:
             self._publish([Failed(number, self.failure)])
         else:
             self._scheduler.add(number, request)
             self._unstarted.add(number)
+            if guide:
+                self._guides[number] = guide
+                self._scheduler.requests[number].allowed = guide.allowed
 
     def _remove(self, number: int) -> None:
         self._scheduler.remove(number)
         self._unstarted.discard(number)
+        self._guides.pop(number, None)
 
     def _run(self) -> None:
         closed = False
@@ -101,11 +118,12 @@ class StepLoop:
             while self._obey(wait=not busy):
                 busy = self._step()
             closed = True
-            self._fail(UnavailableError("the engine was shut down"))
-        except Exception:
+            self._fail(ReplicaLostError("the engine was shut down"))
+        except Exception as error:
             # The workers' state is unknown now. The health check has the replica replaced.
             logger.exception("the engine failed")
-            self._fail(UnavailableError("the engine failed; the server's log has the cause"))
+            unknown = "the engine failed; the server's log has the cause"
+            self._fail(ReplicaLostError(str(error) if isinstance(error, ChiasmError) else unknown))
         self._executor.close()
         while not closed and self._obey(wait=True):
             pass
@@ -137,7 +155,9 @@ class StepLoop:
         if plan is None:
             return False
 
+        self._step_started = time.monotonic()
         tokens = self._executor.execute(plan)
+        self._step_started = None
         scheduler.finish_step(plan, {number: token.id for number, token in tokens.items() if token})
         stats.computed_tokens += plan.tokens
         stats.generated_tokens += len(tokens)
@@ -163,4 +183,11 @@ class StepLoop:
             return Failed(number, ChiasmError("the model's logits are not finite"))
         if reason := self._scheduler.requests[number].finish_reason:
             self._remove(number)
+        elif guide := self._guides.get(number):
+            try:
+                guide.advance([token.id])
+            except ChiasmError as error:
+                self._remove(number)
+                return Failed(number, error)
+            self._scheduler.requests[number].allowed = guide.allowed
         return Sampled(number, token, reason)

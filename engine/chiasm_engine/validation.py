@@ -15,9 +15,11 @@ def explain(error: msgspec.MsgspecError, where: str = "") -> str:
     problem, _, path = str(error).partition(" - at `$")
     problem = problem.replace("Object contains unknown field", "unsupported field")
     problem = problem.replace("Object missing", "missing")
+    if not problem.startswith("JSON"):
+        problem = problem[:1].lower() + problem[1:]
     location = (where + path.rstrip("`")).lstrip(".")
     # The problem may quote the caller's text, which can be of any length and hold line breaks.
-    quoted = repr(problem[:1].lower() + problem[1:_MOST_CHARACTERS])[1:-1].replace("\\'", "'")
+    quoted = repr(problem[:_MOST_CHARACTERS])[1:-1].replace("\\'", "'")
     return f"{location}: {quoted}" if location else quoted
 
 

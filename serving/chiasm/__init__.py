@@ -3,9 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from chiasm_engine.errors import ChiasmError, InvalidRequestError, StartupError, UnavailableError
+from chiasm_engine.errors import (
+    ChiasmError,
+    InvalidRequestError,
+    OverloadedError,
+    StartupError,
+    UnavailableError,
+)
 
 if TYPE_CHECKING:
+    from chiasm.client.boxes import Box
     from chiasm.client.grpc_client import AsyncClient, Client
     from chiasm.client.media import Image, Pdf, Video
     from chiasm.client.reply import Reply
@@ -15,10 +22,12 @@ __all__ = [
     "LLM",
     "AsyncClient",
     "BatchError",
+    "Box",
     "ChiasmError",
     "Client",
     "Image",
     "InvalidRequestError",
+    "OverloadedError",
     "Pdf",
     "Reply",
     "StartupError",
@@ -30,6 +39,7 @@ _MODULES = {
     **dict.fromkeys(["AsyncClient", "Client"], "client.grpc_client"),
     **dict.fromkeys(["Image", "Pdf", "Video"], "client.media"),
     **dict.fromkeys(["LLM", "BatchError"], "llm"),
+    "Box": "client.boxes",
     "Reply": "client.reply",
 }
 

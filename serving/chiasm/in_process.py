@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 
-from chiasm.router.service import ChatService
+from chiasm.router.service import ChatService, Generate
 from chiasm.settings import Settings
 from chiasm.sources.reader import UrlReader
 from chiasm_engine.inputs.decoding.pool import DecoderPool
@@ -23,20 +23,21 @@ class InProcessStack:
         self.decoders = DecoderPool(settings.decoder)
         self.intake = Intake(model, self.decoders, UrlReader(settings.sources), settings.intake)
         self.encoder = starter.encoder(self.decoders, settings.encoder)
-        self.service = ChatService(self.intake, self._generate, settings.model.model, model.max_len)
+        self.service = ChatService(self.intake, self._backend, settings.model.model, model.max_len)
 
     def close(self) -> None:
         self.engine.close()
         self.encoder.close()
         self.decoders.close()
 
-    def _generate(
-        self, request: GenerationRequest, media: Sequence[bytes]
-    ) -> AsyncGenerator[Output, None]:
-        def pull(item: int, chunks: range) -> AsyncGenerator[EncodedChunk, None]:
-            async def read() -> bytes:
-                return media[item]
+    def _backend(self, media: Sequence[bytes]) -> Generate:
+        def generate(request: GenerationRequest) -> AsyncGenerator[Output, None]:
+            def pull(item: int, chunks: range) -> AsyncGenerator[EncodedChunk, None]:
+                async def read() -> bytes:
+                    return media[item]
 
-            return self.encoder.encode(request.media[item], read, chunks)
+                return self.encoder.encode(request.media[item], read, chunks)
 
-        return self.engine.generate(request, pull)
+            return self.engine.generate(request, pull)
+
+        return generate

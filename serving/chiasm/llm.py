@@ -83,15 +83,14 @@ class LLM:
     async def _run(
         self, prompts: Sequence[Prompt], options: Options, bar: "tqdm[Any]"
     ) -> list[Reply | ChiasmError]:
-        turn = asyncio.Semaphore(self._at_once)
+        turn, service = asyncio.Semaphore(self._at_once), self._stack.service
 
         async def answer(prompt: Prompt) -> Reply | ChiasmError:
             async with turn:
                 try:
                     request = await asyncio.to_thread(build_request, prompt, options)
-                    return Reply.from_proto(
-                        await grpc_messages.answer(self._stack.service, request)
-                    )
+                    with service.admit() as call:
+                        return Reply.from_proto(await grpc_messages.answer(service, request, call))
                 except ChiasmError as error:
                     return error
                 finally:

@@ -16,8 +16,8 @@ SERVE_ENVIRONMENT = {
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "0",
-    "RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "1",
-    "RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "1",
+    # Serve warns of its own use of Ray's calls, which users can do nothing about.
+    "PYTHONWARNINGS": "ignore:::ray.runtime_context",
     "TRANSFORMERS_VERBOSITY": "error",
 }
 

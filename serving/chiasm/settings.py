@@ -60,6 +60,9 @@ class FrontSettings(SettingsPart, frozen=True):
         float,
         Meta(ge=1, le=2_000_000, description="Seconds until a gRPC client is asked to reconnect."),
     ] = 300.0
+    log_requests: Annotated[
+        bool, Meta(description="Write a line of JSON for each request, without its content.")
+    ] = True
     slow_client_timeout: Annotated[
         float, Meta(gt=0, description="Seconds that a client may go without sending or reading.")
     ] = 60.0

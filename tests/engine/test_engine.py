@@ -36,11 +36,11 @@ def test_prefill_follows_the_tiles_and_other_streams_go_on(new_stack, miniature,
     stack = new_stack(miniature, encoder_batch_patches=1)
 
     async def scenario():
-        answer = asyncio.create_task(stack.service.complete(chat(png(1), options=MANY_TILES)))
+        answer = asyncio.create_task(stack.complete(chat(png(1), options=MANY_TILES)))
         tower_permits.release(3)
         await until(lambda: stack.engine.stats.computed_tokens > 3 * 16)
         assert stack.encoder.stats.chunks_encoded == 3
-        assert len((await stack.service.complete(chat("Hello"))).token_ids) == 12
+        assert len((await stack.complete(chat("Hello"))).token_ids) == 12
         assert not answer.done()
         tower_permits.release(10)
         return await answer
@@ -54,9 +54,7 @@ def test_cancelling_stops_the_encoder_and_spares_a_request_that_shares_its_work(
     stack = new_stack(miniature, encoder_batch_patches=1)
 
     def start(seed, text):
-        return asyncio.create_task(
-            stack.service.complete(chat(text, png(seed), options=MANY_TILES))
-        )
+        return asyncio.create_task(stack.complete(chat(text, png(seed), options=MANY_TILES)))
 
     async def scenario():
         lonely, owner = start(1, "a"), start(2, "b")
@@ -80,10 +78,10 @@ def test_a_long_document_takes_turns_with_other_requests(new_stack, miniature, t
     stack = new_stack(miniature, encoder_batch_patches=1)
 
     async def scenario():
-        pages = asyncio.create_task(stack.service.complete(chat(*map(png, range(20)))))
+        pages = asyncio.create_task(stack.complete(chat(*map(png, range(20)))))
         await until(lambda: stack.encoder.stats.chunks_pending)
         photo = chat(png(99), options={"do_image_splitting": False})
-        answer = asyncio.create_task(stack.service.complete(photo))
+        answer = asyncio.create_task(stack.complete(photo))
         await until(lambda: stack.encoder.stats.chunks_pending == 11)
         await until(lambda: len(stack.encoder._batcher._queue) == 4)  # and one in the tower
         tower_permits.release(5)
@@ -96,9 +94,7 @@ def test_a_long_document_takes_turns_with_other_requests(new_stack, miniature, t
 def test_closing_a_stream_stops_generation(stack):
     async def scenario():
         before = stack.engine.stats.generated_tokens
-        async with contextlib.aclosing(
-            stack.service.stream(chat("Hi", max_tokens=30000))
-        ) as pieces:
+        async with contextlib.aclosing(stack.stream(chat("Hi", max_tokens=30000))) as pieces:
             await anext(pieces)
         await until(stack.is_idle)
         return stack.engine.stats.generated_tokens - before
@@ -166,7 +162,7 @@ def test_a_resumed_request_continues_its_answer(stack):
     whole = stack.answer(request)[0].token_ids
 
     async def resume():
-        spec = (await stack.intake.prepare(request)).request
+        spec = (await stack.intake.prepare(request))[0].request
         spec = msgspec.structs.replace(spec, generated_ids=tuple(whole[:17]))
         return [t.id async for output in stack.engine.generate(spec, None) for t in output.tokens]
 
@@ -211,11 +207,11 @@ def test_a_fault_in_the_tower_fails_that_request_alone(new_stack, miniature, mon
         rows = encode(tower, chunks)
         return [r * torch.inf if is_bad else r for r, is_bad in zip(rows, bad, strict=True)]
 
-    recipe = stack.run(stack.intake.prepare(chat(png(1, 30, 90)))).request.media[0].recipe
+    recipe = stack.prepare(chat(png(1, 30, 90))).request.media[0].recipe
     monkeypatch.setattr(SmolVLMTower, "__call__", faulty)
 
     async def both():
-        answers = map(stack.service.complete, [chat(png(1, 30, 90)), chat(png(2))])
+        answers = map(stack.complete, [chat(png(1, 30, 90)), chat(png(2))])
         return await asyncio.gather(*answers, return_exceptions=True)
 
     error, answer = stack.run(both())
@@ -239,21 +235,21 @@ def test_a_fault_in_a_step_ends_every_request_and_the_engines_health(
 
 
 def test_a_request_planned_for_another_model_is_refused(stack):
-    spec = stack.run(stack.intake.prepare(chat("Hi"))).request
+    spec = stack.prepare(chat("Hi")).request
     with pytest.raises(UnavailableError, match="the model changed"):
         stack.run(
             anext(stack.engine.generate(msgspec.structs.replace(spec, fingerprint="x"), None))
         )
 
 
-def test_draining_refuses_new_requests_and_ends_late_ones_with_an_error(new_stack, miniature):
+def test_draining_ends_late_ones_with_an_error(new_stack, miniature):
     stack = new_stack(miniature)
 
     async def scenario():
-        late = asyncio.create_task(stack.service.complete(chat("Hi", max_tokens=32000)))
+        late = asyncio.create_task(stack.complete(chat("Hi", max_tokens=32000)))
         await until(lambda: stack.engine.stats.generated_tokens)
         await stack.service.drain(0.05)
-        for request in (late, stack.service.complete(chat("Hi"))):
+        for request in (late, stack.complete(chat("Hi"))):
             with pytest.raises(UnavailableError, match="shutting down"):
                 await request
         await until(stack.is_idle)

@@ -183,9 +183,9 @@ def test_a_decoder_that_crashes_or_hangs_costs_one_request(new_stack, miniature,
     os.kill(pid, signal.SIGSTOP)
 
     async def scenario():
-        victim = asyncio.create_task(stack.service.complete(chat(png(2))))
+        victim = asyncio.create_task(stack.complete(chat(png(2))))
         await asyncio.sleep(0.3)
-        assert len((await stack.service.complete(chat(png(3)))).token_ids) == 12
+        assert len((await stack.complete(chat(png(3)))).token_ids) == 12
         if fault == "crash":
             os.kill(pid, signal.SIGKILL)
         with pytest.raises(InvalidRequestError, match=message):
@@ -210,7 +210,7 @@ def test_a_decoder_that_crashes_or_hangs_costs_one_request(new_stack, miniature,
 )
 def test_each_picture_may_have_its_own_resolution(stack, limits, size):
     request = chat(Picture(png(1), **limits), png(1), options={"size": {"longest_edge": 640}})
-    sizes = [item.layout.processed_size for item in stack.run(stack.intake.prepare(request)).media]
+    sizes = [item.layout.processed_size for item in stack.prepare(request).media]
     assert sizes == [size, (640, 512)]
 
 

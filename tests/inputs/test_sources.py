@@ -95,6 +95,16 @@ def test_a_list_narrows_the_hosts_and_every_redirect_is_checked(read, web, looku
         read(via("file:///etc/hostname"), "media.test")
 
 
+def test_a_public_host_cannot_redirect_to_a_private_one(read, web, monkeypatch):
+    verdicts = iter([True, False])  # both names lead to our own server
+    monkeypatch.setattr("chiasm.sources.addresses.is_public", lambda _: next(verdicts))
+    target = quote(f"http://sub.media.test:{web.server_port}/file", safe="")
+    web.requests.clear()
+    with pytest.raises(InvalidRequestError, match="is not public"):
+        read(f"http://media.test:{web.server_port}/to/{target}")
+    assert len(web.requests) == 1
+
+
 @pytest.mark.parametrize(
     ("url", "message"),
     [

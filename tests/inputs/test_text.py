@@ -20,7 +20,7 @@ def library_tokenizer(miniature):
 
 
 def special_tokens(stack, library_tokenizer, request):
-    ids = stack.run(stack.intake.prepare(request)).request.prompt_ids
+    ids = stack.prepare(request).request.prompt_ids
     added = library_tokenizer.get_added_tokens_decoder()
     return [added[i].content for i in ids if i in added], library_tokenizer.decode(ids)
 

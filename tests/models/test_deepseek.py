@@ -66,7 +66,7 @@ def test_golden_logits_experts_and_tokens(deepseek, variant, case, monkeypatch):
 @pytest.mark.parametrize("case", [case for case in CASES if case != "text_only"])
 def test_golden_tiles_and_embeddings(deepseek, variant, case):
     gold = golden(variant, case)
-    prepared = deepseek.run(deepseek.intake.prepare(gold.request))
+    prepared = deepseek.prepare(gold.request)
     tiles, rows = [], []
     for item, media in zip(prepared.request.media, prepared.media, strict=True):
         chunks, picture = range(len(item.chunks)), pictures.decode(media.data)

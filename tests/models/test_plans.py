@@ -42,9 +42,9 @@ def check_plans(stack, kinds, random_options, examples):
         request = chat(
             "a", random_part(rng, kinds), "b", random_part(rng, kinds), options=random_options(rng)
         )
-        prepared = stack.run(stack.intake.prepare(request))
+        prepared = stack.prepare(request)
         ids = prepared.request.prompt_ids
-        assert stack.run(stack.intake.count_tokens(request)) == len(ids)
+        assert stack.run(stack.intake.tokenize(request)) == (len(ids), ids)
         placeholders = set(map(stack.intake.tokenizer.special_id, stack.model.family.placeholders))
         planned = [
             at

@@ -94,7 +94,7 @@ def test_tiles_equal_the_processors(stack, oracle, width, height, edge, split, r
     )
     ours = torch.from_numpy(tiles).permute(0, 3, 1, 2) / 127.5 - 1
     torch.testing.assert_close(ours, theirs["pixel_values"][0], atol=1e-6, rtol=0)
-    prepared = stack.run(stack.intake.prepare(request))
+    prepared = stack.prepare(request)
     assert prepared.request.prompt_ids == theirs["input_ids"][0].tolist()
 
 

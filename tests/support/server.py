@@ -30,11 +30,11 @@ def free_ports(count):
         return [listener.getsockname()[1] for listener in sockets]
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, period=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(period)
     return result
 
 
@@ -79,9 +79,9 @@ def check_reply(expected, reply, **tolerance):
 
 
 class Server:
-    def __init__(self, *arguments, launch=None, environment=None, cwd=None):
+    def __init__(self, *arguments, launch=None, environment=None, cwd=None, ports=None):
         """`launch` makes the whole command from the flags that choose the ports."""
-        self.grpc_port, self.http_port = free_ports(2)
+        self.grpc_port, self.http_port = ports or free_ports(2)
         self.address, self.url = f"127.0.0.1:{self.grpc_port}", f"http://127.0.0.1:{self.http_port}"
         ports = ["--grpc-port", str(self.grpc_port), "--http-port", str(self.http_port)]
         self._output = tempfile.NamedTemporaryFile("w", suffix=".log")  # noqa: SIM115
@@ -151,5 +151,11 @@ class Server:
 
     def wait_until_idle(self):
         load = ("requests_active", "requests_running", "requests_waiting")
-        load += ("kv_blocks_used", "chunks_pending")
-        wait_for(lambda: not any(map(self.stats().__getitem__, load)), 30)
+        load += (
+            "kv_blocks_used",
+            "chunks_pending",
+            "open_bytes",
+            "waiting_pixels",
+            "waiting_tokens",
+        )
+        wait_for(lambda: not any(map(self.stats().get, load)), 30)

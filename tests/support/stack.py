@@ -1,6 +1,7 @@
 """The in-process stack, with a terse way to write requests."""
 
 import asyncio
+import contextlib
 import time
 import uuid
 
@@ -16,11 +17,11 @@ def turn(role, *parts):
     return Message(role, [Picture(p) if isinstance(p, bytes) else p for p in parts])
 
 
-def chat(*parts, options=None, salt="", **sampling):
+def chat(*parts, options=None, salt="", extras=None, **sampling):
     """One user turn of these parts, or a conversation of these turns. Greedy by default."""
     messages = parts if parts and isinstance(parts[0], Message) else [turn("user", *parts)]
     defaults = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "top_logprobs": 5}
-    return ChatRequest(messages, defaults | sampling, options or {}, salt)
+    return ChatRequest(messages, defaults | sampling, options or {}, salt, **extras or {})
 
 
 def fresh_salt():
@@ -49,12 +50,26 @@ class Stack(InProcessStack):
         super().__init__(settings_from({"model": str(model), **settings}), kernels)
         self.run = run
 
+    async def complete(self, request):
+        with self.service.admit() as call:
+            first, *others = await self.service.complete(request, call)
+        return [first, *others] if others else first
+
+    async def stream(self, request):
+        with self.service.admit() as call:
+            async with contextlib.aclosing(self.service.stream(request, call)) as pieces:
+                async for piece in pieces:
+                    yield piece
+
+    def prepare(self, request):
+        return self.run(self.intake.prepare(request))[0]
+
     def ask(self, *parts, **fields):
         return self.answer(chat(*parts, **fields))[0]
 
     def answer(self, *requests):
         async def together():
-            return await asyncio.gather(*map(self.service.complete, requests))
+            return await asyncio.gather(*map(self.complete, requests))
 
         return self.run(together())
 

@@ -31,7 +31,16 @@ class TowerBatcher:
         self._tower = tower
         self._thread = ThreadPoolExecutor(1, "chiasm-tower", initializer=enter_thread)
         self._queue: deque[_Job] = deque()
+        self._running: tuple[float, int] | None = None  # since when, and how many patches
         self._drainer: asyncio.Task[None] | None = None
+
+    @property
+    def seconds_in_batch(self) -> float:
+        """Scaled down to a batch of the usual size: one huge picture is slow, not stuck."""
+        if self._running is None:
+            return 0.0
+        started, patches = self._running
+        return (time.monotonic() - started) / max(1.0, patches / self.batch_patches)
 
     def patches(self, chunk: ChunkInput) -> int:
         return chunk.pixels.size // (3 * self._tower.patch_size**2)
@@ -49,7 +58,9 @@ class TowerBatcher:
 
     async def _drain(self) -> None:
         while batch := self._next_batch():
+            self._running = time.monotonic(), sum(job.patches for job in batch)
             await self._encode(batch)
+        self._running = None
 
     def _next_batch(self) -> list[_Job]:
         batch: list[_Job] = []

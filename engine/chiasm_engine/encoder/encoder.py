@@ -10,9 +10,10 @@ from functools import partial
 
 from msgspec import Struct
 
+from chiasm_engine.encoder.backlog import Backlog
 from chiasm_engine.encoder.batcher import Encoded, TowerBatcher
 from chiasm_engine.encoder.cache import ChunkKey, EmbeddingCache
-from chiasm_engine.errors import ChiasmError
+from chiasm_engine.errors import ChiasmError, ReplicaLostError
 from chiasm_engine.inputs.decoding.pool import DecoderPool
 from chiasm_engine.loading import load_tower, open_weights
 from chiasm_engine.model import Model
@@ -30,6 +31,8 @@ class EncoderStats(Struct):
     chunks_encoded: int = 0
     chunk_cache_hits: int = 0
     cache_bytes: int = 0
+    backlog_seconds: float = 0.0
+    busy_seconds: float = 0.0
 
 
 class Encoder:
@@ -42,11 +45,17 @@ class Encoder:
         self._decoders = decoders
         self._cache = EmbeddingCache(settings.encoder_cache_bytes)
         self._promised: dict[ChunkKey, Promise] = {}
+        self._backlog = Backlog()
         self._encoded = self._hits = 0
 
     @property
     def stats(self) -> EncoderStats:
-        return EncoderStats(len(self._promised), self._encoded, self._hits, self._cache.bytes)
+        counts = (len(self._promised), self._encoded, self._hits, self._cache.bytes)
+        return EncoderStats(*counts, self._backlog.seconds, self._backlog.busy_seconds)
+
+    def check_health(self, longest_batch: float) -> None:
+        if self._batcher.seconds_in_batch > longest_batch:
+            raise ReplicaLostError("the vision tower has stalled (--stall-timeout)")
 
     def close(self) -> None:
         self._batcher.close()
@@ -86,11 +95,13 @@ class Encoder:
         loop = asyncio.get_running_loop()
         promises = {(item.key, index): loop.create_future() for index in run}
         self._promised |= promises
+        self._backlog.add(sum(item.chunks[index].tokens for index in run))
 
         def give_up(_: object = None) -> None:
             for key, promise in promises.items():
                 if not promise.done():
                     self._promised.pop(key).set_result(None)
+                    self._backlog.add(-item.chunks[key[1]].tokens)
 
         # A task of its own, so that a slow reader holds up neither the tower nor other readers.
         producer = asyncio.create_task(self._produce(item, read, run))
@@ -116,7 +127,7 @@ class Encoder:
                 for index in run:
                     started = time.monotonic()
                     chunk = ChunkInput(await anext(pixels), item.recipe, index)
-                    keep = partial(self._keep, (item.key, index), time.monotonic() - started)
+                    keep = partial(self._keep, item, index, time.monotonic() - started)
                     ahead.append(self._batcher.submit(chunk))
                     ahead[-1].add_done_callback(keep)
                     most = 2 * max(1, self._batcher.batch_patches // self._batcher.patches(chunk))
@@ -129,11 +140,14 @@ class Encoder:
             for result in ahead:
                 result.cancel()
 
-    def _keep(self, key: ChunkKey, decode_seconds: float, result: asyncio.Future[Encoded]) -> None:
+    def _keep(
+        self, item: MediaItem, index: int, decode_seconds: float, result: asyncio.Future[Encoded]
+    ) -> None:
         if result.cancelled() or result.exception():
             return
         embeddings, encode_seconds = result.result()
         self._encoded += 1
-        self._cache.put(key, embeddings)
+        self._cache.put(key := (item.key, index), embeddings)
         if promise := self._promised.pop(key, None):
-            promise.set_result(EncodedChunk(key[1], embeddings, decode_seconds, encode_seconds))
+            self._backlog.finish(item.chunks[index].tokens)
+            promise.set_result(EncodedChunk(index, embeddings, decode_seconds, encode_seconds))

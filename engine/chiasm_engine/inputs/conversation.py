@@ -6,7 +6,7 @@ from typing import Any
 
 from chiasm_engine.errors import InvalidRequestError
 
-ROLES = ("system", "user", "assistant")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 # Messages and parts together. Fronts check it before they convert anything.
 MOST_PARTS = 20_000
 
@@ -53,9 +53,41 @@ def check_part_count(count: int) -> None:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # JSON
+    id: str = ""
+
+
+@dataclass(frozen=True)
 class Message:
     role: str
     parts: Sequence[Part]
+    tool_calls: Sequence[ToolCall] = ()
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None  # a JSON schema
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    tools: Sequence[Tool] = ()
+    choice: str | None = None  # auto, none or required
+    name: str | None = None  # the one to call
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    """What the whole answer must be. Exactly one is set."""
+
+    json_schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    choices: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -64,3 +96,11 @@ class ChatRequest:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # fields of `Sampling`
     processor_options: Mapping[str, Any] = field(default_factory=dict)
     cache_salt: str = ""
+    _: KW_ONLY
+    # Instead of messages: text or token ids to continue as they are, with no template.
+    raw_prompts: Sequence[str | Sequence[int]] = ()
+    answers: int = 1  # to each prompt
+    output_format: OutputFormat | None = None
+    tool_use: ToolUse = ToolUse()
+    keep_last_images: int | None = None
+    stop_on_repetition: bool = False

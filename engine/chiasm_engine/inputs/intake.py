@@ -2,18 +2,22 @@
 
 import asyncio
 import hashlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from msgspec import msgpack
 
 from chiasm_engine.errors import InvalidRequestError
 from chiasm_engine.inputs.chat_template import ChatTemplate
-from chiasm_engine.inputs.conversation import ROLES, ChatRequest, Message
+from chiasm_engine.inputs.conversation import ChatRequest, Message
 from chiasm_engine.inputs.decoding.pool import DecoderPool
+from chiasm_engine.inputs.grammars import grammar_for
+from chiasm_engine.inputs.history import check_messages, keep_last_pictures
 from chiasm_engine.inputs.media_bytes import ReadUrl
 from chiasm_engine.inputs.media_planner import MediaPlanner, PlannedMedia
 from chiasm_engine.inputs.tokenizer import Tokenizer, any_of, require_unicode
+from chiasm_engine.inputs.tool_prompts import effective_choice, plain_turns
 from chiasm_engine.model import Model
 from chiasm_engine.protocol import Chunk, GenerationRequest, MediaItem
 from chiasm_engine.sampling import SamplingDefaults, prompt_too_long
@@ -22,29 +26,21 @@ from chiasm_engine.settings import IntakeSettings
 # No token of any supported vocabulary is longer, so longer text is refused without tokenising it.
 _MOST_CHARACTERS_PER_TOKEN = 128
 _LONGEST_SALT = 1024
+_MOST_ANSWERS = 128
+_MOST_LISTED_IDS = 1 << 20
 
 
 class Prepared(NamedTuple):
     request: GenerationRequest
     media: Sequence[PlannedMedia]  # parallel to `request.media`
-
-
-def _check_messages(messages: Sequence[Message]) -> None:
-    if not messages:
-        raise InvalidRequestError("messages: there must be at least one")
-    for index, message in enumerate(messages):
-        if message.role not in ROLES:
-            raise InvalidRequestError(
-                f"messages[{index}].role: {message.role[:40]!r} is not one of {', '.join(ROLES)}"
-            )
-        for part in message.parts:
-            if isinstance(part, str):
-                require_unicode(part, f"messages[{index}]")
+    dropped: Sequence[int] = ()  # for each picture left out, how many items come before it
+    may_call_tools: bool = False
 
 
 class _Prompt(NamedTuple):
     ids: list[int]  # with one placeholder for each chunk
     media: list[PlannedMedia]
+    dropped: Sequence[int] = ()
 
     @property
     def length(self) -> int:
@@ -65,31 +61,103 @@ class Intake:
         self._planner = MediaPlanner(model, decoders, read_url, settings)
         self._placeholder = any_of(model.family.placeholders)
         self._placeholder_ids = set(map(tokenizer.special_id, model.family.placeholders))
-        end_id = tokenizer.special_id(tokenizer.named_tokens.get("eos_token", ""))
-        self._defaults = SamplingDefaults(model.checkpoint, end_id)
+        self._defaults = SamplingDefaults(model.checkpoint, tokenizer.end_ids)
+        self._decoders = decoders
+        self._calls_tools = model.family.calls_tools
+        self._vocabulary = model.family.decoder_shape.vocabulary
 
-    async def prepare(self, chat: ChatRequest) -> Prepared:
-        prompt = await self._prompt(chat)
-        sampling = self._defaults.resolve(chat.sampling, prompt.length, self._max_len)
-        ids, items = self._expand(prompt, chat.cache_salt) if prompt.media else (prompt.ids, ())
-        request = GenerationRequest(self._fingerprint, ids, items, sampling, chat.cache_salt)
-        return Prepared(request, prompt.media)
+    async def prepare(
+        self, chat: ChatRequest, admit_bytes: Callable[[int], None] | None = None
+    ) -> list[Prepared]:
+        """One for each prompt. `admit_bytes` hears of media as it is read, and may refuse it."""
+        if not 1 <= chat.answers * max(1, len(chat.raw_prompts)) <= _MOST_ANSWERS:
+            raise InvalidRequestError(f"n: a request may ask for 1 to {_MOST_ANSWERS} answers")
+        self._check_ids(list(chat.sampling.get("logit_bias") or ()), "logit_bias")
+        tool_choice = effective_choice(chat.tool_use, trained=self._calls_tools)
+        grammar, prepared = await self._grammar(chat, tool_choice), []
+        for prompt in await self._prompts(chat, admit_bytes):
+            sampling = self._defaults.resolve(chat.sampling, prompt.length, self._max_len)
+            ids, items = self._expand(prompt, chat.cache_salt)
+            request = GenerationRequest(
+                self._fingerprint, ids, items, sampling, chat.cache_salt, grammar=grammar
+            )
+            prepared.append(Prepared(request, prompt.media, prompt.dropped, tool_choice != "none"))
+        return prepared
 
-    async def count_tokens(self, chat: ChatRequest) -> int:
-        return (await self._prompt(chat)).length
+    async def tokenize(
+        self, chat: ChatRequest, admit_bytes: Callable[[int], None] | None = None
+    ) -> tuple[int, list[int] | None]:
+        """The prompt's length, and its ids unless it is far too long to be worth listing."""
+        if len(chat.raw_prompts) > 1:
+            raise InvalidRequestError("prompt: tokens are counted for one prompt at a time")
+        (prompt,) = await self._prompts(chat, admit_bytes)
+        listed = prompt.length <= _MOST_LISTED_IDS
+        return prompt.length, self._expand(prompt, "")[0] if listed else None
 
-    async def _prompt(self, chat: ChatRequest) -> _Prompt:
-        _check_messages(chat.messages)
+    def _check_ids(self, ids: Sequence[int], where: str) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary:
+            raise InvalidRequestError(f"{where}: token ids run from 0 to {self._vocabulary - 1}")
+
+    def _check_characters(self, count: int) -> None:
+        if count > _MOST_CHARACTERS_PER_TOKEN * self._max_len:
+            raise prompt_too_long(f"over {self._max_len}", self._max_len)
+
+    async def _grammar(self, chat: ChatRequest, tool_choice: str) -> str:
+        if not chat.output_format and tool_choice != "required":
+            return ""
+        where = "tools" if tool_choice == "required" else "structured output"
+        for name in ("stop", "stop_token_ids", "ignore_eos"):
+            if chat.sampling.get(name):
+                raise InvalidRequestError(f"{name}: with {where}, the grammar ends the answer")
+        grammar = await asyncio.to_thread(
+            grammar_for, chat.output_format, chat.tool_use, tool_choice
+        )
+        require_unicode(grammar, where)
+        try:
+            await self._decoders.check_grammar(grammar)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"{where}: {error}") from error
+        return grammar
+
+    async def _prompts(
+        self, chat: ChatRequest, admit_bytes: Callable[[int], None] | None
+    ) -> list[_Prompt]:
         require_unicode(chat.cache_salt, "cache_salt")
         if len(chat.cache_salt) > _LONGEST_SALT:
             raise InvalidRequestError(f"cache_salt: at most {_LONGEST_SALT} characters are allowed")
-        parts = [part for message in chat.messages for part in message.parts]
-        characters = sum(len(part) for part in parts if isinstance(part, str))
-        if characters > _MOST_CHARACTERS_PER_TOKEN * self._max_len:
-            raise prompt_too_long(f"over {self._max_len}", self._max_len)
+        if chat.raw_prompts:
+            if chat.messages or chat.tool_use.tools:
+                raise InvalidRequestError("prompt: it cannot be sent with messages or tools")
+            return await asyncio.to_thread(lambda: list(map(self._raw, chat.raw_prompts)))
+        messages, kept = await asyncio.to_thread(self._turns, chat)
+        parts = [part for message in messages for part in message.parts]
         media_parts = [part for part in parts if not isinstance(part, str)]
-        planned = await self._planner.plan(media_parts, chat.processor_options)
-        return await asyncio.to_thread(self._tokenize, chat.messages, planned)
+        planned = await self._planner.plan(media_parts, chat.processor_options, admit_bytes)
+        prompt = await asyncio.to_thread(self._tokenize, messages, planned)
+        counts = map(len, planned)
+        before = itertools.accumulate(next(counts) if is_kept else 0 for is_kept in kept)
+        dropped = [items for items, is_kept in zip(before, kept, strict=True) if not is_kept]
+        return [prompt._replace(dropped=dropped)]
+
+    def _raw(self, prompt: str | Sequence[int]) -> _Prompt:
+        if not prompt:
+            raise InvalidRequestError("prompt: it is empty")
+        self._check_characters(len(prompt))
+        if isinstance(prompt, str):
+            require_unicode(prompt, "prompt")
+            return _Prompt(self.tokenizer.encode_raw(prompt), [])
+        self._check_ids(prompt, "prompt")
+        return _Prompt(list(prompt), [])
+
+    def _turns(self, chat: ChatRequest) -> tuple[list[Message], list[bool]]:
+        check_messages(chat.messages)
+        messages, kept = keep_last_pictures(chat.messages, chat.keep_last_images)
+        shown = effective_choice(chat.tool_use, trained=True) != "none"
+        turns = plain_turns(messages, chat.tool_use.tools if shown else ())
+        texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
+        self._check_characters(sum(map(len, texts)))
+        require_unicode("".join(texts), "tools and tool calls")
+        return turns, kept
 
     def _tokenize(self, messages: Sequence[Message], planned: list[list[PlannedMedia]]) -> _Prompt:
         # A document stands in the conversation once for each of its pages.
@@ -115,6 +183,8 @@ class Intake:
 
     def _expand(self, prompt: _Prompt, salt: str) -> tuple[list[int], tuple[MediaItem, ...]]:
         """Gives each embedding its position, and records the positions."""
+        if not prompt.media:
+            return prompt.ids, ()
         places = (at for at, token in enumerate(prompt.ids) if token in self._placeholder_ids)
         ids: list[int] = []
         items, copied = [], 0

@@ -13,7 +13,9 @@ _AT_ONCE = 8
 
 
 class ByteBudget:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, admit: Callable[[int], None] | None = None) -> None:
+        """`admit` hears of all bytes as they come, and may refuse them."""
+        self._admit = admit
         self._limit = self._left = limit
 
     def check(self, count: int) -> None:
@@ -25,6 +27,8 @@ class ByteBudget:
     def spend(self, count: int) -> None:
         self.check(count)
         self._left -= count
+        if self._admit:
+            self._admit(count)
 
 
 # Reads a URL, and spends the budget as the bytes come.

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -37,6 +38,13 @@ class PlannedMedia(NamedTuple):
     coordinates: Coordinates | None
     frame_times: Sequence[float] | None
 
+    @property
+    def pixels(self) -> int:
+        """What decoding it has to produce. A clip's frames are resized as they come."""
+        processed = math.prod(self.layout.processed_size)
+        frames = len(self.frame_times or [0])
+        return max(math.prod(self.original_size), processed * frames)
+
 
 class _Probed(NamedTuple):
     data: bytes
@@ -64,7 +72,10 @@ class MediaPlanner:
         self._settings = settings
 
     async def plan(
-        self, parts: Sequence[Media], options: Mapping[str, Any]
+        self,
+        parts: Sequence[Media],
+        options: Mapping[str, Any],
+        admit: Callable[[int], None] | None,
     ) -> list[list[PlannedMedia]]:
         """For each part, its items: a document has one for each page."""
         sampling, own = split_options(self._family, self._settings.mm_processor_kwargs, options)
@@ -74,9 +85,12 @@ class MediaPlanner:
         share = int(self._max_len * _CLIPS_SHARE_OF_CONTEXT) // max(1, len(clips))
         context, budget = (
             PlanContext(own, clip_tokens=share),
-            ByteBudget(self._settings.max_media_bytes),
+            ByteBudget(self._settings.max_media_bytes, admit),
         )
-        probed = await all_of(partial(self._probe, p, context, sampling, budget) for p in parts)
+        turn = asyncio.Lock()  # one decoder at a time, so that files which hang hold up no others
+        probed = await all_of(
+            partial(self._probe, p, context, sampling, budget, turn) for p in parts
+        )
 
         pairs = list(zip(parts, probed, strict=True))
         pictures = [p for p, found in pairs if not isinstance(p, Clip) for _ in found.headers]
@@ -96,11 +110,20 @@ class MediaPlanner:
             )
 
     async def _probe(
-        self, part: Media, context: PlanContext, sampling: ClipOptions, budget: ByteBudget
+        self,
+        part: Media,
+        context: PlanContext,
+        sampling: ClipOptions,
+        budget: ByteBudget,
+        turn: asyncio.Lock,
     ) -> _Probed:
         with _naming(part):
             options = part_options(part)
-            context = context._replace(min_pixels=options.min_pixels, max_pixels=options.max_pixels)
+            context = context._replace(
+                min_pixels=options.min_pixels,
+                max_pixels=options.max_pixels,
+                only_shrink=options.detail == "low" and not part.max_pixels,
+            )
             job = self._job(part, context, sampling)
             read = partial(read_source, read_url=self._read_url, budget=budget)
             if isinstance(part.source, list):
@@ -108,7 +131,8 @@ class MediaPlanner:
             else:
                 data = await read(part.source)
             digest = await asyncio.to_thread(lambda: hashlib.sha256(data).digest())
-            return _Probed(data, digest, context, await self._decoders.probe(job, data))
+            async with turn:
+                return _Probed(data, digest, context, await self._decoders.probe(job, data))
 
     def _job(self, part: Media, context: PlanContext, sampling: ClipOptions) -> jobs.Probe:
         settings = self._settings

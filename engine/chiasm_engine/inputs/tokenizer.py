@@ -32,6 +32,11 @@ def require_unicode(text: str, where: str) -> None:
         raise InvalidRequestError(f"{where}: the text holds a lone surrogate") from error
 
 
+def _end_ids(checkpoint: Checkpoint, tokenizer_end_id: int | None) -> frozenset[int]:
+    ids = checkpoint.read_json("generation_config.json").get("eos_token_id", tokenizer_end_id)
+    return frozenset([ids] if isinstance(ids, int) else ids or ())
+
+
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
         try:
@@ -70,6 +75,7 @@ class Tokenizer:
             for name in ("bos_token", "eos_token", "pad_token", "unk_token")
             if (token := config.get(name))
         }
+        self.end_ids = _end_ids(checkpoint, self.special_id(self.named_tokens.get("eos_token", "")))
 
     def special_id(self, token: str) -> int | None:
         return self._special_ids.get(token)
@@ -92,6 +98,13 @@ class Tokenizer:
             elif piece != TOKEN_BREAK:
                 ids.append(self._special_ids[piece])
         return ids
+
+    def encode_raw(self, text: str) -> list[int]:
+        """As the reference tokenizer does: control tokens count, and one may be put first."""
+        return [*self._inner.encode("", add_special_tokens=True).ids, *self.encode(text)]
+
+    def encode_plain(self, text: str) -> list[int]:
+        return self.encode(self.protect(text))
 
     def token_bytes(self, token_id: int) -> bytes:
         """Not always whole characters. Empty for the ids that only pad a model's vocabulary."""

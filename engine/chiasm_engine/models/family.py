@@ -30,6 +30,7 @@ class PlanContext(NamedTuple):
     options: Any  # from the family's `merge_options`
     min_pixels: int | None = None  # the part's own, which come first
     max_pixels: int | None = None
+    only_shrink: bool = False  # `max_pixels` must not lift a lower bound that is in force
     pictures: int = 1  # in the whole conversation
     clip_tokens: int = 1 << 30  # a clip's fair share of the context
 
@@ -80,6 +81,8 @@ class Family(ABC):
     # For a family whose checkpoints have no template.
     chat_template: ClassVar[str | None] = None
 
+    # Whether it was trained to write tool calls in the Hermes format.
+    calls_tools: ClassVar[bool] = False
     vision_prefixes: ClassVar[tuple[str, ...]]
     decoder_name: ClassVar[str]
     head_name: ClassVar[str] = "lm_head"

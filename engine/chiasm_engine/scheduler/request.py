@@ -17,6 +17,7 @@ class Request:
         self.computed = 0  # tokens whose keys and values are in `blocks`
         self.blocks: list[int] = []
         self.blocks_sent = 0
+        self.allowed = b""  # under a grammar: which tokens may come next
         self._block_tokens = block_tokens
         self._hashes = [hashlib.sha256(spec.cache_salt.encode()).digest()]
 

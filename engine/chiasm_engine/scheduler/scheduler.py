@@ -119,7 +119,9 @@ class Scheduler:
         end = request.window.ready_until(start, min(len(request.token_ids), start + budget))
         if end == start:
             return
-        plan.spans.append(Span(request.number, start, end, request.blocks[request.blocks_sent :]))
+        allowed = request.allowed if end == len(request.token_ids) else b""
+        new_blocks = request.blocks[request.blocks_sent :]
+        plan.spans.append(Span(request.number, start, end, new_blocks, allowed))
         request.blocks_sent = len(request.blocks)
         for position, rows in request.window.rows(start, end):
             plan.overlays.append(Overlay(plan.tokens + position - start, rows))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import aiohttp
 
+from chiasm.client.connection import Access
 from chiasm.client.grpc_client import AsyncClient
 from chiasm.client.media import Image
 from chiasm_engine.errors import ChiasmError, one_line
@@ -38,9 +39,9 @@ class Target(Protocol):
 
 
 class GrpcTarget:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, access: Access) -> None:
         self.name = address
-        self._client = AsyncClient(address, timeout=_TIMEOUT_SECONDS)
+        self._client = AsyncClient(address, **access | {"timeout": _TIMEOUT_SECONDS})
 
     async def ask(self, question: Question) -> Trace:
         trace, prompt = Trace(), [Image(question.photo)] if question.photo else []
@@ -57,13 +58,16 @@ class GrpcTarget:
 
 
 class OpenAITarget:
-    def __init__(self, url: str, model: str | None, *, transformers: bool = False) -> None:
+    def __init__(
+        self, url: str, model: str | None, *, transformers: bool = False, api_key: str | None = None
+    ) -> None:
         self.name = url
         self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
         self._model = model
         self._transformers = transformers
         # A connection for each request: some servers close idle ones at moments of their own.
         self._session = aiohttp.ClientSession(
+            headers={"authorization": f"Bearer {api_key}"} if api_key else {},
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS),
         )

@@ -1,12 +1,17 @@
 """`chiasm ask`: one question over gRPC. The answer goes to stdout, and nothing else does."""
 
 import argparse
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
+from chiasm.cli.client_flags import access
+from chiasm.client.boxes import Box, draw_boxes, find_boxes
 from chiasm.client.grpc_client import Client
 from chiasm.client.media import Image, Pdf, Video
 from chiasm.client.reply import Reply
+from chiasm_engine.errors import ChiasmError, one_line
 
 
 def print_answer(pieces: Iterable[Reply]) -> tuple[str, Reply]:
@@ -34,12 +39,25 @@ def _media(kind: str, source: str, options: argparse.Namespace) -> Image | Video
     return Image(source, **limits)
 
 
+def _draw(source: Path, boxes: Sequence[Box], output: Path) -> None:
+    from chiasm_engine.inputs.decoding import pictures  # upright, exactly as the server reads it
+
+    try:
+        draw_boxes(pictures.decode(source.read_bytes()), boxes).save(output)
+    except (OSError, ValueError) as error:
+        raise ChiasmError(f"cannot write {output}: {one_line(error)}") from error
+    print(f"({len(boxes)} boxes drawn in {output})", file=sys.stderr)
+
+
 def run(options: argparse.Namespace) -> None:
+    kind, last_source = options.media[-1] if options.media else ("", "")
+    if options.draw and (kind != "image" or not os.path.isfile(last_source)):  # noqa: PTH113
+        raise ChiasmError("--draw needs the last of the media to be an --image file")
     media = [_media(kind, source, options) for kind, source in options.media]
     messages = [{"role": "user", "content": [*media, options.question]}]
     if options.system:
         messages.insert(0, {"role": "system", "content": [options.system]})
-    with Client(options.address) as client:
+    with Client(options.address, **access(options)) as client:
         pieces = client.stream(
             messages,
             max_tokens=options.max_tokens,
@@ -47,4 +65,6 @@ def run(options: argparse.Namespace) -> None:
             seed=options.seed,
             mm_processor_kwargs=options.mm_processor_kwargs,
         )
-        print_answer(pieces)
+        answer, last = print_answer(pieces)
+    if options.draw:
+        _draw(Path(options.media[-1][1]), find_boxes(answer, last.media[-1]), options.draw)

@@ -10,16 +10,17 @@ from collections.abc import Sequence
 from chiasm.bench.report import Figures, table
 from chiasm.bench.targets import GrpcTarget, OpenAITarget, Target
 from chiasm.bench.workloads import WORKLOADS, Inputs, warm_up
+from chiasm.cli.client_flags import access
 from chiasm.defaults import DEFAULT_ADDRESS
 from chiasm_engine.errors import ChiasmError
 
 
 async def _measure(options: argparse.Namespace, workloads: Sequence[str]) -> dict[str, Figures]:
     targets: list[Target] = [
-        *(GrpcTarget(address) for address in options.address),
-        *(OpenAITarget(url, options.model) for url in options.url),
+        *(GrpcTarget(address, access(options)) for address in options.address),
+        *(OpenAITarget(url, options.model, api_key=options.api_key) for url in options.url),
         *(OpenAITarget(url, options.model, transformers=True) for url in options.transformers_url),
-    ] or [GrpcTarget(DEFAULT_ADDRESS)]
+    ] or [GrpcTarget(DEFAULT_ADDRESS, access(options))]
     results: dict[str, Figures] = {target.name: {} for target in targets}
     async with contextlib.AsyncExitStack() as stack:
         for target in targets:

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from chiasm.settings import FIELDS, describe, flag
+from chiasm.settings import FIELDS, Settings, describe, flag, settings_from
+from chiasm.settings_file import read_settings_file
 
 
 def _json_or_text(text: str) -> Any:
@@ -70,6 +71,11 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(name, nargs="?", metavar="MODEL", **options)
         else:
             parser.add_argument(flag(name), **options)
+
+
+def chosen_settings(options: argparse.Namespace) -> Settings:
+    values = read_settings_file(options.config) if options.config else {}
+    return settings_from(values | {k: v for k, v in vars(options).items() if k in FIELDS})
 
 
 def reference_table() -> str:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from chiasm.cli.client_flags import add_access_flags
 from chiasm.cli.flags import add_setting_flags, mapping
 from chiasm.defaults import DEFAULT_ADDRESS
 from chiasm_engine.errors import ChiasmError, one_line
@@ -33,12 +34,18 @@ def build_parser() -> argparse.ArgumentParser:
         if address:
             where = f"The server's gRPC port. Default: {DEFAULT_ADDRESS}."
             sub.add_argument("--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help=where)
+            add_access_flags(sub)
         return sub
 
     serve = command("serve", "Serve a model until Ctrl-C.", address=False)
-    serve.add_argument("--config", type=Path, metavar="FILE", help="YAML settings; flags win.")
+    serve.add_argument(
+        "--ray-address", metavar="HOST:PORT", help="Join this Ray cluster instead of starting one."
+    )
     serve.add_argument("--demo", action="store_true", help="Ask about a sample photo when ready.")
-    add_setting_flags(serve)
+    config = command("config", "Print the Ray Serve config for these flags.", address=False)
+    for sub in (serve, config):
+        sub.add_argument("--config", type=Path, metavar="FILE", help="YAML settings; flags win.")
+        add_setting_flags(sub)
 
     ask = command("ask", "Ask a question, and stream the answer.")
     ask.add_argument("question")
@@ -66,6 +73,25 @@ def build_parser() -> argparse.ArgumentParser:
         "--mm-processor-kwargs", type=mapping, default={}, metavar="JSON", help="Processor options."
     )
 
+    ask.add_argument(
+        "--draw", type=Path, metavar="FILE", help="Save the last --image with the answer's boxes."
+    )
+
+    batch = command("batch", "Answer a file of requests, or one prompt on a folder of media.")
+    batch.add_argument("input", type=Path, help="JSON Lines in OpenAI's batch format, or a folder.")
+    batch.add_argument(
+        "--output", "-o", type=Path, required=True, metavar="FILE", help="A rerun adds to it."
+    )
+    batch.add_argument("--prompt", metavar="TEXT", help="What to ask about each file of a folder.")
+    batch.add_argument(
+        "--options",
+        type=mapping,
+        default={},
+        metavar="JSON",
+        help="Request fields for a folder. Default: temperature=0,max_tokens=1024.",
+    )
+    batch.add_argument("--concurrency", type=int, default=16, metavar="N", help="Default: 16.")
+
     status = command("status", "Show the replicas and their load.")
     status.add_argument("--json", action="store_true", help="Print JSON.")
 
@@ -76,6 +102,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("--transformers-url", "URL", "The same for `transformers serve`, which lacks ignore_eos."),
     ):
         bench.add_argument(name, action="append", default=[], metavar=metavar, help=purpose)
+    add_access_flags(bench)
     bench.add_argument("--model", help="The model to ask URLs for. Default: the first they list.")
     bench.add_argument(
         "--workloads", default="single,batch,text,reask,mixed", help="Default: %(default)s."

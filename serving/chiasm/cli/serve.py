@@ -7,24 +7,31 @@ import shutil
 import signal
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from chiasm.cli.ask import print_answer
+from chiasm.cli.flags import chosen_settings
 from chiasm.client.grpc_client import Client
 from chiasm.defaults import DEFAULT_ADDRESS
 from chiasm.deployment.embedded import embedded_ray, wait_while_ray_lives
+from chiasm.deployment.joined import joined_ray
+from chiasm.fronts.access import api_key, check_tls, is_exposed
 from chiasm.fronts.ports import address, check_ports
 from chiasm.samples import PHOTO
-from chiasm.settings import FIELDS, Settings, settings_from
-from chiasm.settings_file import read_settings_file
+from chiasm.settings import Settings
 from chiasm.sources.reader import UrlReader
 from chiasm_engine.errors import ChiasmError, InvalidRequestError, StartupError
 from chiasm_engine.inputs.media_options import split_options
 from chiasm_engine.kernels.native.library import MISSING_WARNING, best_library
 from chiasm_engine.model import Model
 from chiasm_engine.scheduler.limits import limits_for
+
+if TYPE_CHECKING:
+    from chiasm.deployment.running import RunningApplication
 
 _DEMO_QUESTION = "Describe this photo in two sentences."
 
@@ -49,21 +56,20 @@ def _check_model(settings: Settings) -> None:
         raise StartupError(str(error)) from error
 
 
-def _with_local_model(settings: Settings) -> Settings:
-    """Downloads once, here, so that every replica loads the same files without the network."""
-    model = Model(settings.model)
-    model.checkpoint.digest()  # refuses missing and truncated weights
-    replace, name = msgspec.structs.replace, settings.front.served_model_name
-    return replace(
-        settings,
-        model=replace(
-            settings.model,
-            model=str(model.checkpoint.folder),
-            revision=None,
-            max_model_len=model.max_len,
-        ),
-        front=replace(settings.front, served_model_name=name or settings.model.model),
-    )
+def _pinned(settings: Settings, *, local: bool) -> Settings:
+    """Makes every replica load the same files. For one machine, they are downloaded here."""
+    model, given = Model(settings.model, weights=local), settings.model
+    folder, replace = model.checkpoint.folder, msgspec.structs.replace
+    if local:
+        model.checkpoint.digest()  # refuses missing and truncated weights
+        pinned = replace(given, model=str(folder), revision=None, max_model_len=model.max_len)
+    elif Path(given.model).expanduser().is_dir():
+        pinned = replace(given, model=str(folder))
+    else:
+        pinned = replace(given, revision=folder.name)  # the hub's cache names it for its commit
+    name = settings.front.served_model_name or given.model
+    front = replace(settings.front, served_model_name=name, api_key=api_key(settings.front))
+    return replace(settings, model=pinned, front=front)
 
 
 def _demonstrate(settings: Settings) -> None:
@@ -71,7 +77,7 @@ def _demonstrate(settings: Settings) -> None:
     target = address(host, settings.front.grpc_port)
     print(f"\nPhoto: {PHOTO}\nQuestion: {_DEMO_QUESTION}\nAnswer: ", end="", flush=True)
     try:
-        with Client(target) as client:
+        with Client(target, api_key=settings.front.api_key) as client:
             print_answer(client.stream([PHOTO, _DEMO_QUESTION], temperature=0, max_tokens=96))
     except ChiasmError as error:
         print(f"failed: {error}")
@@ -83,36 +89,82 @@ def _demonstrate(settings: Settings) -> None:
     print(f"\nAsk the next question from another terminal:\n  {shlex.join(command)}\n", flush=True)
 
 
-def run(options: argparse.Namespace) -> None:
-    values = read_settings_file(options.config) if options.config else {}
-    values |= {name: value for name, value in vars(options).items() if name in FIELDS}
-    settings, say = settings_from(values), _Progress()
+def _serve(
+    application: "RunningApplication",
+    settings: Settings,
+    wait: Callable[[], None],
+    say: _Progress,
+    *,
+    demo: bool,
+) -> None:
+    """Until `wait` returns, or until Ctrl-C and the end of the open requests."""
     front = settings.front
-    check_ports(front)
+    application.wait_until_ready(lambda role: say(f"  {role} started"))
+    with contextlib.suppress(KeyboardInterrupt):
+        grpc, http = (address(front.host, port) for port in (front.grpc_port, front.http_port))
+        url = f"{'https' if front.ssl_certfile else 'http'}://{http}/v1"
+        say(f"Ready: gRPC at {grpc}, HTTP at {url}. Ctrl-C stops the server.")
+        if demo:
+            _demonstrate(settings)
+        wait()
+        return
+    with contextlib.suppress(KeyboardInterrupt):
+        say("Finishing open requests. Ctrl-C again stops at once.")
+        application.drain()
+
+
+def _serve_embedded(settings: Settings, say: _Progress, *, demo: bool) -> None:
+    say("Starting Ray")
+    with embedded_ray() as folder:
+        from chiasm.deployment.running import RunningApplication
+
+        context = settings.model.max_model_len
+        say(f"Starting replicas and loading weights, for a context of {context} tokens")
+        application = RunningApplication(settings)
+        _serve(application, settings, lambda: wait_while_ray_lives(folder), say, demo=demo)
+
+
+def _serve_joined(settings: Settings, ray_address: str, say: _Progress, *, demo: bool) -> None:
+    say(f"Joining the Ray cluster at {ray_address}")
+    with joined_ray(ray_address):
+        from chiasm.deployment.running import RunningApplication
+
+        say("Starting replicas and loading weights")
+        application = RunningApplication(settings)
+
+        def wait_until_replaced() -> None:
+            while application.is_ours():
+                time.sleep(2)
+            say("Another command has taken over these ports")
+
+        try:
+            _serve(application, settings, wait_until_replaced, say, demo=demo)
+        finally:
+            if application.is_ours():
+                application.remove()
+
+
+def run(options: argparse.Namespace) -> None:
+    settings, say = chosen_settings(options), _Progress()
+    if not options.ray_address:  # on a cluster, the router checks them on its own node
+        check_ports(settings.front)
+    check_tls(settings.front)
+    if options.demo and settings.front.ssl_certfile:
+        raise StartupError("--demo does not work with TLS; use `chiasm ask --tls`")
     _check_model(settings)
     if best_library() is None:
         say(f"Warning: {MISSING_WARNING}")
+    if is_exposed(settings.front):
+        say(f"Warning: anyone who can reach {settings.front.host} may use it; set --api-key")
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
         signal.signal(signal.SIGHUP, signal.default_int_handler)
 
     say(f"Fetching {settings.model.model}")
-    settings = _with_local_model(settings)
-    say("Starting Ray")
-    with embedded_ray() as folder:
-        from chiasm.deployment.application import RunningApplication
-
-        context = settings.model.max_model_len
-        say(f"Starting replicas and loading weights, for a context of {context} tokens")
-        application = RunningApplication(settings, folder, lambda role: say(f"  {role} started"))
-        with contextlib.suppress(KeyboardInterrupt):
-            grpc, http = (address(front.host, port) for port in (front.grpc_port, front.http_port))
-            say(f"Ready: gRPC at {grpc}, HTTP at http://{http}/v1. Ctrl-C stops the server.")
-            if options.demo:
-                _demonstrate(settings)
-            wait_while_ray_lives(folder)
-        with contextlib.suppress(KeyboardInterrupt):
-            say("Finishing open requests. Ctrl-C again stops at once.")
-            application.drain()
+    settings = _pinned(settings, local=not options.ray_address)
+    if options.ray_address:
+        _serve_joined(settings, options.ray_address, say, demo=options.demo)
+    else:
+        _serve_embedded(settings, say, demo=options.demo)
     say("Stopped")

@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from chiasm.cli.client_flags import access
 from chiasm.client.grpc_client import Client
 from chiasm.v1 import inference_pb2 as pb
 
@@ -14,8 +15,28 @@ def _stats(replica: pb.Replica) -> dict[str, float]:
     return {name: int(value) if value.is_integer() else value for name, value in ordered}
 
 
+def _share(part: float, whole: float) -> str:
+    return f"{part / whole:.0%}" if whole else "-"
+
+
+def _summary(stats: dict[str, float]) -> list[str]:
+    facts = []
+    if "requests_active" in stats:
+        facts.append(f"{stats['requests_active']} open, {stats['calls_ok']} answered")
+        facts.append(f"{stats['calls_rejected']} turned away, {stats['streams_resumed']} resumed")
+    if "kv_use" in stats:
+        facts.append(f"{stats['requests_running']} running, {stats['requests_waiting']} waiting")
+        facts.append(f"KV {stats['kv_use']:.0%}")
+        facts.append(f"prefix hits {_share(stats['cached_tokens'], stats['prompt_tokens'])}")
+    if "backlog_seconds" in stats:
+        hits = stats["chunk_cache_hits"]
+        facts.append(f"backlog {stats['backlog_seconds']:.1f} s")
+        facts.append(f"chunk hits {_share(hits, hits + stats['chunks_encoded'])}")
+    return facts
+
+
 def run(options: argparse.Namespace) -> None:
-    with Client(options.address, timeout=_TIMEOUT_SECONDS) as client:
+    with Client(options.address, **access(options, _TIMEOUT_SECONDS)) as client:
         status = client.status()
     if options.json:
         replicas = [
@@ -25,6 +46,5 @@ def run(options: argparse.Namespace) -> None:
         return
     print(f"{status.model}: {'healthy' if status.healthy else 'NOT healthy'}")
     for replica in status.replicas:
-        print(f"\n{replica.role} {replica.id} (pid {replica.pid})")
-        for name, value in _stats(replica).items():
-            print(f"  {name.replace('_', ' '):<20}{value:>14,}")
+        facts = ", ".join(_summary(_stats(replica)))
+        print(f"{replica.role:<8} {replica.id} (pid {replica.pid}): {facts}")

@@ -1,74 +1,49 @@
 """Clients of a running server. Failures are raised as `ChiasmError` and its subclasses."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncGenerator, Generator, Iterator
-from typing import Self, Unpack
+from collections.abc import AsyncGenerator, Generator
+from typing import Self, Unpack, cast
 
 import grpc
 
+from chiasm.client.connection import Access, Connection
 from chiasm.client.prompts import Options, Prompt, build_request
 from chiasm.client.reply import Reply
 from chiasm.defaults import DEFAULT_ADDRESS
 from chiasm.v1 import inference_pb2 as pb
 from chiasm.v1.inference_pb2_grpc import InferenceStub
-from chiasm_engine.errors import ChiasmError, InvalidRequestError, UnavailableError
-
-_KINDS = {
-    grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
-    grpc.StatusCode.NOT_FOUND: InvalidRequestError,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: InvalidRequestError,
-    grpc.StatusCode.UNAVAILABLE: UnavailableError,
-}
-
-
-def _channel_options(address: str) -> list[tuple[str, int]]:
-    options = [("grpc.max_receive_message_length", -1)]
-    if address.startswith(("127.", "localhost:", "[::1]")):
-        options.append(("grpc.enable_http_proxy", 0))  # gRPC would send even these to $http_proxy
-    return options
-
-
-@contextlib.contextmanager
-def _explained(address: str) -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        details = error.details() or error.code().name
-        if details.startswith("failed to connect"):
-            details = f"no server answers at {address}; is `chiasm serve` running?"
-        raise _KINDS.get(error.code(), ChiasmError)(details) from error
 
 
 class Client:
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
-        """`timeout` is each call's deadline, in seconds."""
-        self._address, self._timeout = address, timeout
-        self._channel = grpc.insecure_channel(address, _channel_options(address))
-        self._server = InferenceStub(self._channel)
+    def __init__(self, address: str = DEFAULT_ADDRESS, **access: Unpack[Access]) -> None:
+        self._link = Connection(address, access)
+        self._channel = self._link.channel(grpc)
+        self._server = InferenceStub(cast(grpc.Channel, self._channel))
 
     def chat(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
-        with _explained(self._address):
+        with self._link.explained():
             return Reply.from_proto(
-                self._server.Chat(build_request(prompt, options), self._timeout)
+                self._server.Chat(build_request(prompt, options), **self._link.call_options)
             )
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Reply, None, None]:
         """Leaving the loop early cancels the request."""
-        call = self._server.ChatStream(build_request(prompt, options), self._timeout)
+        call = self._server.ChatStream(build_request(prompt, options), **self._link.call_options)
         try:
-            with _explained(self._address):
+            with self._link.explained():
                 yield from map(Reply.from_proto, call)
         finally:
             call.cancel()
 
     def count_tokens(self, prompt: Prompt, **options: Unpack[Options]) -> int:
-        with _explained(self._address):
-            return self._server.CountTokens(build_request(prompt, options), self._timeout).count
+        with self._link.explained():
+            return self._server.CountTokens(
+                build_request(prompt, options), **self._link.call_options
+            ).count
 
     def status(self) -> pb.Status:
-        with _explained(self._address):
-            return self._server.GetStatus(pb.StatusRequest(), self._timeout)
+        with self._link.explained():
+            return self._server.GetStatus(pb.StatusRequest(), **self._link.call_options)
 
     def close(self) -> None:
         self._channel.close()
@@ -83,23 +58,23 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Make it on the loop that will use it. Files are read on a thread."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
-        self._address, self._timeout = address, timeout
-        self._channel = grpc.aio.insecure_channel(address, _channel_options(address))
-        self._server = InferenceStub(self._channel)
+    def __init__(self, address: str = DEFAULT_ADDRESS, **access: Unpack[Access]) -> None:
+        self._link = Connection(address, access)
+        self._channel = self._link.channel(grpc.aio)
+        self._server = InferenceStub(cast(grpc.aio.Channel, self._channel))
 
     async def chat(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         request = await asyncio.to_thread(build_request, prompt, options)
-        with _explained(self._address):
-            return Reply.from_proto(await self._server.Chat(request, timeout=self._timeout))
+        with self._link.explained():
+            return Reply.from_proto(await self._server.Chat(request, **self._link.call_options))
 
     async def stream(
         self, prompt: Prompt, **options: Unpack[Options]
     ) -> AsyncGenerator[Reply, None]:
         request = await asyncio.to_thread(build_request, prompt, options)
-        call = self._server.ChatStream(request, timeout=self._timeout)
+        call = self._server.ChatStream(request, **self._link.call_options)
         try:
-            with _explained(self._address):
+            with self._link.explained():
                 async for piece in call:
                     yield Reply.from_proto(piece)
         finally:
@@ -107,12 +82,12 @@ class AsyncClient:
 
     async def count_tokens(self, prompt: Prompt, **options: Unpack[Options]) -> int:
         request = await asyncio.to_thread(build_request, prompt, options)
-        with _explained(self._address):
-            return (await self._server.CountTokens(request, timeout=self._timeout)).count
+        with self._link.explained():
+            return (await self._server.CountTokens(request, **self._link.call_options)).count
 
     async def status(self) -> pb.Status:
-        with _explained(self._address):
-            return await self._server.GetStatus(pb.StatusRequest(), timeout=self._timeout)
+        with self._link.explained():
+            return await self._server.GetStatus(pb.StatusRequest(), **self._link.call_options)
 
     async def close(self) -> None:
         await self._channel.close()

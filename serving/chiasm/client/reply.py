@@ -1,7 +1,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from chiasm.client.boxes import Box, find_boxes
 from chiasm.v1 import inference_pb2 as pb
+from chiasm_engine.errors import ChiasmError
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,15 @@ class Reply:
     usage: pb.Usage
     timings: pb.Timings
     media: Sequence[pb.MediaReport]
+    tool_calls: Sequence[pb.ToolCall] = ()
+    index: int = 0  # among the `n` answers
+    other_answers: Sequence["Reply"] = ()
+
+    def boxes(self, item: int = -1) -> list[Box]:
+        """A whole answer's boxes, in the pixels of the original upright `media[item]`."""
+        if not self.media:
+            raise ChiasmError("the reply has no media for boxes to refer to")
+        return find_boxes(self.text, self.media[item])
 
     @classmethod
     def from_proto(cls, reply: pb.ChatReply) -> "Reply":
@@ -29,4 +40,7 @@ class Reply:
             usage=reply.usage,
             timings=reply.timings,
             media=list(reply.media),
+            tool_calls=list(reply.tool_calls),
+            index=reply.index,
+            other_answers=list(map(cls.from_proto, reply.other_answers)),
         )

@@ -1,21 +1,22 @@
-"""The encoder role, and the two ways in which a language replica reaches an encoder."""
+"""The encoder role."""
 
-import contextlib
+import time
 from collections.abc import AsyncGenerator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec import msgpack
 
+from chiasm.deployment.autoscaling import DEMAND_STAT, TRICKLE
 from chiasm.deployment.devices import replica_starter
+from chiasm.deployment.logs import start_logging
 from chiasm.deployment.media_store import StoredMedia
-from chiasm.deployment.replica import own_status, starting
-from chiasm.deployment.streams import StreamingMethod, streamed
+from chiasm.deployment.replica import check_same_model, open_model, own_status
+from chiasm.deployment.streams import Affinity, streamed
+from chiasm.fleet.scaling import encoder_demand
 from chiasm.router.replies import ReplicaStatus
-from chiasm.router.service import MOST_ATTEMPTS, ReplicaLostError
 from chiasm.settings import Settings
-from chiasm_engine.errors import UnavailableError
+from chiasm.start_failures import starting
 from chiasm_engine.inputs.decoding.pool import DecoderPool
-from chiasm_engine.model import Model
 from chiasm_engine.protocol import EncodedChunk, MediaItem
 
 if TYPE_CHECKING:
@@ -24,8 +25,14 @@ if TYPE_CHECKING:
 
 
 class LocalEncoder:
+    """An encoder in this process: an encoder replica's, or a colocated one."""
+
+    lanes = 2
+
     def __init__(self, starter: "Starter", settings: Settings) -> None:
+        self._fleet = settings.fleet
         self._encoder = starter.encoder(DecoderPool(settings.decoder), settings.encoder)
+        self._last_report = (time.monotonic(), 0.0, 0)
 
     @property
     def stats(self) -> "EncoderStats":
@@ -36,39 +43,39 @@ class LocalEncoder:
     ) -> AsyncGenerator[EncodedChunk, None]:
         return self._encoder.encode(item, media.read, chunks)
 
+    def demand(self) -> float:
+        """Since the last call."""
+        (then, was_busy, hits), stats, now = self._last_report, self.stats, time.monotonic()
+        self._last_report = (now, stats.busy_seconds, stats.chunk_cache_hits)
+        share = (stats.busy_seconds - was_busy) / max(now - then, 1e-3)
+        demand = encoder_demand(share, stats.backlog_seconds, self._fleet.target_backlog_seconds)
+        return max(demand, TRICKLE * (stats.chunk_cache_hits > hits))
 
-class RemoteEncoder:
-    def __init__(self, model: Model, deployment: Any, wait_seconds: float) -> None:
-        self._fingerprint = model.fingerprint
-        self._encode = StreamingMethod(deployment, "encode", "encoder", wait_seconds)
-
-    async def pull(
-        self, item: MediaItem, media: StoredMedia, chunks: range
-    ) -> AsyncGenerator[EncodedChunk, None]:
-        """Chunks that are lost with an encoder are simply asked for again."""
-        for _ in range(MOST_ATTEMPTS):
-            stream = self._encode(self._fingerprint, msgpack.encode(item), media, chunks)
-            with contextlib.suppress(ReplicaLostError):
-                async with contextlib.aclosing(stream):
-                    async for chunk in stream:
-                        chunks = chunks[1:]
-                        yield chunk
-                return
-        raise UnavailableError(f"{item.label}: encoding was cut short {MOST_ATTEMPTS} times")
+    def check_health(self) -> None:
+        self._encoder.check_health(self._fleet.stall_timeout)
 
 
 class EncoderReplica:
     def __init__(self, settings: Settings) -> None:
+        start_logging()
         with starting():
-            self._model = Model(settings.model)
+            self._model = open_model(settings.model)
             self._encoder = LocalEncoder(replica_starter(self._model, settings), settings)
 
     @streamed
     def encode(
-        self, fingerprint: str, item: bytes, media: StoredMedia, chunks: range
+        self, _: Affinity, fingerprint: str, item: bytes, media: StoredMedia, chunks: range
     ) -> AsyncGenerator[EncodedChunk, None]:
-        self._model.check_fingerprint(fingerprint)
+        check_same_model(self._model, fingerprint)
+        self._encoder.check_health()
         return self._encoder.pull(msgpack.decode(item, type=MediaItem), media, chunks)
 
     async def status(self) -> ReplicaStatus:
+        self._encoder.check_health()
         return own_status("encoder", self._encoder.stats)
+
+    async def check_health(self) -> None:
+        self._encoder.check_health()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {DEMAND_STAT: self._encoder.demand()}

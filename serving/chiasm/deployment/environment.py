@@ -23,11 +23,10 @@ def embedded_environment(folder: Path) -> dict[str, str]:
         "HF_HOME": str(Path(os.environ.get("HF_HOME") or cache / "huggingface").expanduser()),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_DEDUP_LOGS": "0",  # request lines differ only in their numbers
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         # Serve opens a port for each replica on every interface. The token guards those.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAYON_NUM_THREADS": str(usable_cores()),
-        # Serve warns of its own use of a Ray call, which users can do nothing about.
-        "PYTHONWARNINGS": "ignore:::ray.runtime_context",
     }

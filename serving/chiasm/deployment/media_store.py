@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 
 import ray
 
-from chiasm.router.service import ReplicaLostError
+from chiasm_engine.errors import ReplicaLostError
+
+
+class MediaLostError(ReplicaLostError):
+    """No replica is at fault. The router stores the bytes anew when it tries again."""
 
 
 class StoredMedia(NamedTuple):
@@ -18,8 +22,7 @@ class StoredMedia(NamedTuple):
         try:
             data: bytes = await self.reference
         except ray.exceptions.RayError as error:
-            # The router stores the bytes anew when it tries again.
-            raise ReplicaLostError("the media's bytes were lost on the way") from error
+            raise MediaLostError("the media's bytes were lost on the way") from error
         return data
 
 

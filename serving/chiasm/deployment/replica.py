@@ -1,35 +1,40 @@
 """What the replicas of every role have in common."""
 
-import contextlib
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import msgspec
 from ray import serve
 
 from chiasm.router.replies import ReplicaStatus
 from chiasm.settings import Role
-from chiasm_engine.errors import StartupError
+from chiasm_engine.errors import ReplicaLostError, UnavailableError
+from chiasm_engine.model import Model
+from chiasm_engine.settings import ModelSettings
 
-_MARKED_CAUSE = re.compile(r"cannot start: <<(.+?)>>")
-
-
-@contextlib.contextmanager
-def starting() -> Iterator[None]:
-    """Serve reports a failed start only as text. Marks our cause, for `startup_cause` to find."""
-    try:
-        yield
-    except StartupError as error:
-        raise RuntimeError("cannot start: <<" + f"{error}>>") from None
+_CLUSTER_MAX_LEN = 32_768
 
 
-def startup_cause(report: str) -> str | None:
-    causes = _MARKED_CAUSE.findall(report)
-    return causes[-1] if causes else None
+def open_model(settings: ModelSettings, *, weights: bool = True) -> Model:
+    model = Model(settings, weights=weights)
+    if settings.max_model_len is None:
+        # The usual default follows a machine's memory, and all of a cluster's must agree.
+        model.max_len = min(model.family.decoder_shape.context, _CLUSTER_MAX_LEN)
+    return model
+
+
+def own_id() -> str:
+    return str(serve.get_replica_context().replica_id.unique_id)
 
 
 def own_status(role: Role, *stats: msgspec.Struct | Mapping[str, float]) -> ReplicaStatus:
     values = {name: value for part in stats for name, value in msgspec.to_builtins(part).items()}
-    replica_id = serve.get_replica_context().replica_id.unique_id
-    return ReplicaStatus(role, replica_id, os.getpid(), values)
+    return ReplicaStatus(role, own_id(), os.getpid(), values)
+
+
+def check_same_model(model: Model, fingerprint: str) -> None:
+    """During a roll-over, another replica may still have the caller's model."""
+    try:
+        model.check_fingerprint(fingerprint)
+    except UnavailableError as error:
+        raise ReplicaLostError(str(error)) from error

@@ -1,28 +1,29 @@
 """The router role. It runs servers of its own: Serve's proxy costs seven times the CPU a token."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncGenerator, Sequence
+import time
 from typing import Any
 
-from msgspec import msgpack
+import msgspec
+from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from chiasm.deployment import media_store
-from chiasm.deployment.replica import own_status, starting
-from chiasm.deployment.streams import StreamingMethod
+from chiasm.deployment.autoscaling import DEMAND_STAT
+from chiasm.deployment.logs import start_logging
+from chiasm.deployment.remote_language import RemoteLanguage
+from chiasm.deployment.replica import open_model, own_id, own_status
+from chiasm.fleet.scaling import router_demand
+from chiasm.fronts.ports import check_ports
 from chiasm.router.replies import FleetStatus, ReplicaStatus
 from chiasm.router.service import ChatService
-from chiasm.settings import Settings
+from chiasm.settings import FrontSettings, Role, Settings
 from chiasm.sources.reader import UrlReader
+from chiasm.start_failures import starting
+from chiasm_engine.errors import StartupError
 from chiasm_engine.inputs.decoding.pool import DecoderPool
 from chiasm_engine.inputs.intake import Intake
-from chiasm_engine.model import Model
-from chiasm_engine.protocol import GenerationRequest, Output
 
 _STATUS_TIMEOUT_SECONDS = 5.0
-
-_outputs = msgpack.Decoder(Output)
 
 
 async def _ask_replicas(deployment: Any) -> list[ReplicaStatus]:
@@ -37,51 +38,82 @@ async def _ask_replicas(deployment: Any) -> list[ReplicaStatus]:
     return [answer for answer in answers if isinstance(answer, ReplicaStatus)]
 
 
+def _own_deployment() -> Any:
+    return serve.get_deployment_handle("router", serve.get_replica_context().app_name)
+
+
+async def _claim_ports(front: FrontSettings) -> None:
+    """The ports may be shared only with a router of the same service, such as the one replaced."""
+    try:
+        check_ports(front)
+    except StartupError:
+        for _ in range(10):  # it may have only just started
+            if await _ask_replicas(_own_deployment()):
+                return
+            await asyncio.sleep(0.3)
+        raise
+
+
 class RouterReplica:
     async def __init__(self, settings: Settings, language: Any, encoders: Any | None) -> None:  # type: ignore[misc]
         from chiasm.fronts.grpc_server import start_grpc
         from chiasm.fronts.http_app import build_app
         from chiasm.fronts.http_server import HttpServer
 
-        fleet, front = settings.fleet, settings.front
-        self._grace = fleet.shutdown_grace
-        self._language = StreamingMethod(
-            language, "generate", "language", fleet.replica_wait_timeout
-        )
-        self._wanted = [(language, fleet.replicas("language").least)]
+        self._settings, fleet, front = settings, settings.fleet, settings.front
+        self._roles: dict[Role, Any] = {"language": language}
         if encoders is not None:
-            self._wanted.append((encoders, fleet.replicas("encoder").least))
+            self._roles["encoder"] = encoders
+        if fleet.replicas("router").most > 1:
+            self._roles["router"] = _own_deployment()
+        self._polling: asyncio.Task[FleetStatus] | None = None
+        self._last_report = (time.monotonic(), time.thread_time())
+        start_logging(requests=front.log_requests)
         with starting():
-            model = Model(settings.model)
-            intake = Intake(
-                model, DecoderPool(settings.decoder), UrlReader(settings.sources), settings.intake
-            )
+            model, decoders = open_model(settings.model), DecoderPool(settings.decoder)
+            intake = Intake(model, decoders, UrlReader(settings.sources), settings.intake)
             name = front.served_model_name or settings.model.model
-            self._service = ChatService(intake, self._generate, name, model.max_len)
-            self._grpc = await start_grpc(self._service, self.status, front)
-            app = build_app(self._service, self.status, front.max_request_bytes)
-            self._http = HttpServer(app, front)
+            backend = RemoteLanguage(language, encoders, fleet)
+            self._service = ChatService(intake, backend, name, model.max_len, settings.admission)
+            await _claim_ports(front)
+            self._grpc = await start_grpc(self._service, self.fleet_status, front)
+            self._http = HttpServer(build_app(self._service, self.fleet_status, front), front)
 
-    async def _generate(
-        self, request: GenerationRequest, media: Sequence[bytes]
-    ) -> AsyncGenerator[Output, None]:
-        stream = self._language(msgpack.encode(request), await media_store.store(media))
-        async with contextlib.aclosing(stream):
-            async for output in stream:
-                yield _outputs.decode(output)
+    async def status(self) -> ReplicaStatus:
+        status = own_status("router", self._service.stats)
+        return msgspec.structs.replace(status, histograms=self._service.meters.histograms)
 
-    async def status(self) -> FleetStatus:
-        service = self._service
-        roles = await asyncio.gather(*(_ask_replicas(handle) for handle, _ in self._wanted))
-        complete = all(len(r) >= count for r, (_, count) in zip(roles, self._wanted, strict=True))
-        stats = {"requests_active": service.active, "streams_resumed": service.resumed}
-        replicas = [own_status("router", stats), *(replica for role in roles for replica in role)]
-        return FleetStatus(complete and not service.is_draining, replicas)
+    async def fleet_status(self) -> FleetStatus:
+        # Health needs no key, so however many ask, the replicas get one question at a time.
+        if self._polling and not self._polling.done():
+            await asyncio.wait([self._polling])  # begun before this call, so maybe out of date
+        if self._polling is None or self._polling.done():
+            self._polling = asyncio.create_task(self._poll())
+        return await asyncio.shield(self._polling)
+
+    async def _poll(self) -> FleetStatus:
+        answers = await asyncio.gather(*map(_ask_replicas, self._roles.values()))
+        replicas = [await self.status(), *(r for role in answers for r in role if r.id != own_id())]
+        complete = all(
+            sum(replica.role == role for replica in replicas)
+            >= self._settings.fleet.replicas(role).least
+            for role in self._roles
+        )
+        return FleetStatus(complete and not self._service.is_draining, replicas)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        (then, cpu_then), now, cpu = self._last_report, time.monotonic(), time.thread_time()
+        self._last_report = (now, cpu)
+        room = self._service.active / self._settings.admission.max_open_requests
+        return {DEMAND_STAT: router_demand((cpu - cpu_then) / max(now - then, 1e-3), room)}
 
     async def drain(self) -> None:
-        await self._service.drain(self._grace)
-        await asyncio.gather(self._grpc.stop(1), self._http.stop())
+        """Stops listening at once, so that new connections go to another router."""
+        grace = self._settings.fleet.shutdown_grace
+        closing = asyncio.gather(self._grpc.stop(grace + 2), self._http.stop(grace + 2))
+        await self._service.drain(grace)
+        await asyncio.gather(self._grpc.stop(1), closing)  # health watchers never leave
 
     async def __del__(self) -> None:
-        if hasattr(self, "_http"):  # it started
+        if hasattr(self, "_http") and not self._service.is_draining:
             await self.drain()

@@ -3,18 +3,40 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from typing import Any, NamedTuple, ParamSpec
 
 import ray
 from ray.serve.exceptions import RayServeException
 
-from chiasm.router.service import ReplicaLostError, for_caller
-from chiasm_engine.errors import ChiasmError, InvalidRequestError, UnavailableError
+from chiasm.deployment.media_store import MediaLostError
+from chiasm.deployment.replica import own_id
+from chiasm.fleet.routing import Mark
+from chiasm.router.service import for_caller
+from chiasm_engine.errors import (
+    ChiasmError,
+    InvalidRequestError,
+    ReplicaLostError,
+    UnavailableError,
+)
 
 P = ParamSpec("P")
 
-_ERROR_KINDS = (InvalidRequestError, ReplicaLostError, UnavailableError, ChiasmError)
+_ERROR_KINDS = (
+    InvalidRequestError,
+    MediaLostError,
+    ReplicaLostError,
+    UnavailableError,
+    ChiasmError,
+)
+
+
+class Affinity(NamedTuple):
+    """The first argument of every streaming call. Routing reads it."""
+
+    marks: Sequence[Mark] = ()
+    key: bytes = b""
+    shunned: Collection[str] = ()  # the replicas that have just failed this request
 
 
 class Failure(NamedTuple):
@@ -27,11 +49,11 @@ class Failure(NamedTuple):
 def streamed(
     method: Callable[P, AsyncGenerator[Any, None]],
 ) -> Callable[P, AsyncGenerator[Any, None]]:
-    """The replica's side. The first message is empty, and says that the call was taken."""
+    """The replica's side. The first message says which replica has taken the call."""
 
     @functools.wraps(method)
     async def respond(*arguments: P.args, **keywords: P.kwargs) -> AsyncGenerator[Any, None]:
-        yield None
+        yield own_id()
         try:
             async with contextlib.aclosing(method(*arguments, **keywords)) as items:
                 async for item in items:
@@ -44,7 +66,7 @@ def streamed(
     return respond
 
 
-def _cancel(response: Any, taken: asyncio.Task[None]) -> None:
+def _cancel(response: Any, taken: asyncio.Task[str]) -> None:
     if not taken.cancelled():
         taken.exception()  # nobody is left to hear of it
     response.cancel()
@@ -58,14 +80,19 @@ class StreamingMethod:
         self._role = role
         self._wait_seconds = wait_seconds
 
-    async def __call__(self, *arguments: Any) -> AsyncGenerator[Any, None]:
-        response = self._handle.remote(*arguments)
+    async def __call__(
+        self, affinity: Affinity, shunned: set[str], *arguments: Any
+    ) -> AsyncGenerator[Any, None]:
+        """A replica that fails the call is added to `shunned`."""
+        response = self._handle.remote(affinity._replace(shunned=tuple(shunned)), *arguments)
         taken = asyncio.create_task(self._until_taken(response))
-        ended = False
+        ended, replica = False, ""
         try:
-            await asyncio.shield(taken)
+            replica = await asyncio.shield(taken)
             async for item in response:
                 if isinstance(item, Failure):
+                    if _ERROR_KINDS[item.kind] is ReplicaLostError:
+                        shunned.add(replica)
                     raise _ERROR_KINDS[item.kind](item.message)
                 yield item
             ended = True
@@ -74,12 +101,13 @@ class StreamingMethod:
                 f"no {self._role} replica was ready within {self._wait_seconds:g} s"
             ) from error
         except (ray.exceptions.RayError, RayServeException) as error:
+            shunned.add(replica)
             raise ReplicaLostError(f"the {self._role} replica was lost") from error
         finally:
             if not ended:  # or the replica would carry on
                 # Not sooner: Serve loses a cancellation that comes just as it assigns the call.
                 taken.add_done_callback(functools.partial(_cancel, response))
 
-    async def _until_taken(self, response: Any) -> None:
+    async def _until_taken(self, response: Any) -> str:
         async with asyncio.timeout(self._wait_seconds):
-            await anext(response)
+            return str(await anext(response))

@@ -1,11 +1,14 @@
 """Translates between the proto's messages and the router's."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 from google.protobuf import json_format, struct_pb2
 from google.protobuf.message import Message as ProtoMessage
 
+from chiasm.fronts.formats import ANY_OBJECT, json_schema, output_format
+from chiasm.router.calls import Call
 from chiasm.router.replies import FleetStatus, Logprob, Piece
 from chiasm.router.service import ChatService
 from chiasm.v1 import inference_pb2 as pb
@@ -17,10 +20,11 @@ from chiasm_engine.inputs.conversation import (
     Message,
     Part,
     Picture,
+    Tool,
+    ToolCall,
+    ToolUse,
     check_part_count,
 )
-
-_FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 
 def _with_integers(value: Any) -> Any:
@@ -38,7 +42,10 @@ def _options(options: struct_pb2.Struct, label: str) -> dict[str, Any]:
 
 
 def _set_fields(message: ProtoMessage) -> dict[str, Any]:
-    return {f.name: list(value) if f.is_repeated else value for f, value in message.ListFields()}
+    def plain(values: Any) -> Any:
+        return dict(values) if isinstance(values, Mapping) else list(values)
+
+    return {f.name: plain(value) if f.is_repeated else value for f, value in message.ListFields()}
 
 
 def _media_fields(media: pb.Image | pb.Video | pb.Pdf, label: str) -> dict[str, Any]:
@@ -68,17 +75,44 @@ def _part(part: pb.Part, label: str) -> Part:
     raise InvalidRequestError(f"{label}: the part is empty, or of a kind that is not supported")
 
 
+def _message(message: pb.Message, label: str) -> Message:
+    parts = [_part(part, f"{label}.parts[{i}]") for i, part in enumerate(message.parts)]
+    return Message(message.role, parts, [ToolCall(c.name, c.arguments) for c in message.tool_calls])
+
+
+def _tool(tool: pb.Tool, label: str) -> Tool:
+    parameters = json_schema(tool.parameters, f"{label}.parameters") if tool.parameters else None
+    return Tool(tool.name, _set_fields(tool).get("description"), parameters)
+
+
 def chat_request(request: pb.ChatRequest) -> ChatRequest:
     check_part_count(count := len(request.messages))
-    check_part_count(count := count + sum(len(message.parts) for message in request.messages))
+    check_part_count(
+        count := count + sum(len(m.parts) + len(m.tool_calls) for m in request.messages)
+    )
     check_part_count(count + sum(len(p.video.frames) for m in request.messages for p in m.parts))
-    messages = [
-        Message(m.role, [_part(p, f"messages[{i}].parts[{j}]") for j, p in enumerate(m.parts)])
-        for i, m in enumerate(request.messages)
+    check_part_count(len(request.tools))
+    given, wanted = _set_fields(request), _set_fields(request.structured_output)
+    tools = [_tool(tool, f"tools[{i}]") for i, tool in enumerate(request.tools)]
+    choice = (given.get("tool_choice"), given.get("tool_name"))
+    schemas = [wanted.get("json_schema"), ANY_OBJECT if wanted.get("json_object") else None]
+    prompts: Sequence[Any] = [
+        given[name] for name in ("prompt", "prompt_token_ids") if name in given
     ]
-    sampling = _set_fields(request.sampling)
-    options = _options(request.mm_processor_kwargs, "mm_processor_kwargs")
-    return ChatRequest(messages, sampling, options, request.cache_salt)
+    if len(prompts) > 1:
+        raise InvalidRequestError("prompt: it is text or token ids, not both")
+    return ChatRequest(
+        [_message(message, f"messages[{i}]") for i, message in enumerate(request.messages)],
+        _set_fields(request.sampling),
+        _options(request.mm_processor_kwargs, "mm_processor_kwargs"),
+        request.cache_salt,
+        raw_prompts=prompts,
+        answers=given.get("n", 1),
+        output_format=output_format(schemas, [wanted.get("regex")], [wanted.get("choices")]),
+        tool_use=ToolUse(tools, *choice, parallel=given.get("parallel_tool_calls", True)),
+        keep_last_images=given.get("keep_last_images"),
+        stop_on_repetition=request.stop_on_repetition,
+    )
 
 
 def _logprob(entry: Logprob) -> pb.TokenLogprob:
@@ -95,9 +129,11 @@ def chat_reply(piece: Piece, *, token_ids: bool) -> pb.ChatReply:
         text=piece.text,
         token_ids=piece.token_ids if token_ids else (),
         logprobs=map(_logprob, piece.logprobs),
+        tool_calls=(pb.ToolCall(**vars(call)) for call in piece.tool_calls),
+        index=piece.index,
     )
     if summary := piece.summary:
-        reply.finish_reason = _FINISH_REASONS[summary.finish_reason]
+        reply.finish_reason = getattr(pb, f"FINISH_REASON_{summary.finish_reason.upper()}")
         reply.usage.prompt_tokens = len(summary.prompt_token_ids)
         reply.usage.completion_tokens = summary.completion_tokens
         reply.usage.cached_tokens = summary.cached_tokens
@@ -109,11 +145,13 @@ def chat_reply(piece: Piece, *, token_ids: bool) -> pb.ChatReply:
 
 
 def status_reply(model: str, status: FleetStatus) -> pb.Status:
-    replicas = (pb.Replica(**msgspec.structs.asdict(replica)) for replica in status.replicas)
+    replicas = (pb.Replica(role=r.role, id=r.id, pid=r.pid, stats=r.stats) for r in status.replicas)
     return pb.Status(model=model, healthy=status.healthy, replicas=replicas)
 
 
-async def answer(service: ChatService, request: pb.ChatRequest) -> pb.ChatReply:
+async def answer(service: ChatService, request: pb.ChatRequest, call: Call) -> pb.ChatReply:
     service.check_model(request.model)
-    whole = await service.complete(chat_request(request))
-    return chat_reply(whole, token_ids=request.return_token_ids)
+    pieces = await service.complete(chat_request(request), call)
+    first, *others = (chat_reply(piece, token_ids=request.return_token_ids) for piece in pieces)
+    first.other_answers.extend(others)
+    return first

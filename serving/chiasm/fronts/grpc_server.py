@@ -3,20 +3,26 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any
 
 import grpc
+import msgspec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from chiasm.fronts import grpc_messages
+from chiasm.fronts.access import NO_KEY, api_key, check_tls, is_authorised
+from chiasm.fronts.openai_errors import error_reply
+from chiasm.fronts.openai_routes import answer_whole
 from chiasm.fronts.ports import address, listen
+from chiasm.router.calls import REQUEST_ID_HEADER, Call, CallerGoneError, request_id
 from chiasm.router.replies import ReadStatus
 from chiasm.router.service import ChatService, UnknownModelError, for_caller
 from chiasm.settings import FrontSettings
 from chiasm.v1 import inference_pb2 as pb
 from chiasm.v1 import inference_pb2_grpc
-from chiasm_engine.errors import InvalidRequestError, UnavailableError
+from chiasm_engine.errors import InvalidRequestError, OverloadedError, UnavailableError
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -26,51 +32,111 @@ _WATCH_PERIOD_SECONDS = 1.0
 _CODES = (
     (UnknownModelError, grpc.StatusCode.NOT_FOUND),
     (InvalidRequestError, grpc.StatusCode.INVALID_ARGUMENT),
+    (OverloadedError, grpc.StatusCode.RESOURCE_EXHAUSTED),
     (UnavailableError, grpc.StatusCode.UNAVAILABLE),
+    (CallerGoneError, grpc.StatusCode.CANCELLED),
     (Exception, grpc.StatusCode.INTERNAL),
 )
 
 
+def _header(metadata: Any, name: str) -> str | bytes:
+    return next((value for key, value in metadata or () if key == name), "")
+
+
 @contextlib.asynccontextmanager
-async def _as_status(context: Context) -> AsyncIterator[None]:
+async def _as_status(context: Context) -> AsyncIterator[str]:
+    """Yields the request's id."""
+    call_id = request_id(_header(context.invocation_metadata(), REQUEST_ID_HEADER))
+    trailers = [(REQUEST_ID_HEADER, call_id)]
+    context.set_trailing_metadata(tuple(trailers))
     try:
-        yield
+        yield call_id
     except Exception as error:
+        if isinstance(error, OverloadedError):
+            trailers.append(("retry-after", f"{error.retry_after:.0f}"))
+            trailers.append(("grpc-retry-pushback-ms", f"{1000 * error.retry_after:.0f}"))
         code = next(code for kind, code in _CODES if isinstance(error, kind))
-        await context.abort(code, str(for_caller(error)))
+        with contextlib.suppress(grpc.aio.InternalError):  # the caller has left
+            await context.abort(code, str(for_caller(error)), tuple(trailers))
 
 
 class _Inference(inference_pb2_grpc.InferenceServicer):
-    def __init__(self, service: ChatService, read_status: ReadStatus) -> None:
+    def __init__(self, service: ChatService, read_status: ReadStatus, patience: float) -> None:
         self._service = service
         self._read_status = read_status
+        self._patience = patience
+
+    @contextlib.asynccontextmanager
+    async def _admitted(self, request: pb.ChatRequest, context: Context) -> AsyncIterator[Call]:
+        async with _as_status(context) as call_id:
+            with self._service.admit(call_id) as call:
+                call.ticket.take_bytes(request.ByteSize())
+                self._service.check_model(request.model)
+                yield call
 
     async def Chat(self, request: pb.ChatRequest, context: Context) -> pb.ChatReply:
-        async with _as_status(context):
-            return await grpc_messages.answer(self._service, request)
+        async with self._admitted(request, context) as call:
+            return await grpc_messages.answer(self._service, request, call)
 
     async def ChatStream(self, request: pb.ChatRequest, context: Context) -> None:  # type: ignore[override]
         # Written rather than yielded: gRPC would leave a cancelled call's generator unclosed.
-        async with _as_status(context):
-            self._service.check_model(request.model)
-            pieces = self._service.stream(grpc_messages.chat_request(request))
+        async with self._admitted(request, context) as call:
+            pieces = self._service.stream(grpc_messages.chat_request(request), call)
             async with contextlib.aclosing(pieces):
                 async for piece in pieces:
                     reply = grpc_messages.chat_reply(piece, token_ids=request.return_token_ids)
                     try:
-                        await context.write(reply)
-                    except grpc.aio.InternalError:  # the caller has just left
-                        return
+                        async with asyncio.timeout(self._patience):
+                            await context.write(reply)
+                    except (grpc.aio.InternalError, TimeoutError) as error:
+                        raise CallerGoneError(
+                            "the answer was not read (--slow-client-timeout)"
+                        ) from error
 
     async def CountTokens(self, request: pb.ChatRequest, context: Context) -> pb.TokenCount:
-        async with _as_status(context):
-            self._service.check_model(request.model)
-            count = await self._service.count_tokens(grpc_messages.chat_request(request))
+        async with self._admitted(request, context) as call:
+            count, _ = await self._service.tokenize(grpc_messages.chat_request(request), call)
             return pb.TokenCount(count=count, max_model_len=self._service.max_len)
 
     async def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.Status:
         async with _as_status(context):
             return grpc_messages.status_reply(self._service.model_name, await self._read_status())
+
+
+class _OpenAI(inference_pb2_grpc.OpenAIServicer):
+    def __init__(self, service: ChatService) -> None:
+        self._service = service
+
+    async def Post(self, request: pb.OpenAIRequest, context: Context) -> pb.OpenAIReply:
+        async with _as_status(context) as call_id:
+            try:
+                with self._service.admit(call_id) as call:
+                    call.ticket.take_bytes(len(body := request.body))
+                    status, reply = 200, await answer_whole(self._service, request.path, body, call)
+            except UnavailableError:
+                raise
+            except Exception as error:
+                status, reply = error_reply(error)
+            return pb.OpenAIReply(
+                status=status, body=msgspec.json.encode(reply), request_id=call_id
+            )
+
+
+class _KeyGuard(grpc.aio.ServerInterceptor):
+    """Refuses before the message is read."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        details = handler_call_details
+        header = _header(details.invocation_metadata, "authorization")
+        if details.method.startswith(f"/{_HEALTH_SERVICE}/") or is_authorised(self._key, header):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    async def _refuse(self, _: object, context: Any) -> None:
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, NO_KEY)
 
 
 class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
@@ -100,16 +166,29 @@ class _Health(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
 async def start_grpc(
     service: ChatService, read_status: ReadStatus, settings: FrontSettings
 ) -> grpc.aio.Server:
+    key = api_key(settings)
     server = grpc.aio.server(
+        interceptors=[_KeyGuard(key)] if key else [],
         options=[
-            ("grpc.so_reuseport", 0),  # on by default, where it hides a taken port
             ("grpc.max_receive_message_length", settings.max_request_bytes),
-        ]
+            # Reconnecting is how a long-lived channel finds new routers. Open calls carry on.
+            ("grpc.max_connection_age_ms", int(1000 * settings.grpc_max_connection_age)),
+        ],
     )
-    inference_pb2_grpc.add_InferenceServicer_to_server(_Inference(service, read_status), server)
+    inference = _Inference(service, read_status, settings.slow_client_timeout)
+    inference_pb2_grpc.add_InferenceServicer_to_server(inference, server)
+    inference_pb2_grpc.add_OpenAIServicer_to_server(_OpenAI(service), server)
     health_pb2_grpc.add_HealthServicer_to_server(_Health(read_status), server)
-    reflection.enable_server_reflection([SERVICE, _HEALTH_SERVICE, reflection.SERVICE_NAME], server)
-    listen(settings, "grpc_port").close()  # gRPC's own error would not give the cause
-    server.add_insecure_port(address(settings.host, settings.grpc_port))
+    ours = [described.full_name for described in pb.DESCRIPTOR.services_by_name.values()]
+    reflection.enable_server_reflection([*ours, _HEALTH_SERVICE, reflection.SERVICE_NAME], server)
+    listen(settings, "grpc_port", shared=True).close()  # gRPC's own error would not give the cause
+    target = address(settings.host, settings.grpc_port)
+    if settings.ssl_certfile:
+        check_tls(settings)
+        files = (settings.ssl_keyfile or settings.ssl_certfile, settings.ssl_certfile)
+        private_key, chain = [await asyncio.to_thread(Path(file).read_bytes) for file in files]
+        server.add_secure_port(target, grpc.ssl_server_credentials([(private_key, chain)]))
+    else:
+        server.add_insecure_port(target)
     await server.start()
     return server

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import socket
 from collections.abc import Iterator
 
 import uvicorn
@@ -30,11 +32,17 @@ class HttpServer:
             log_config=None,
             access_log=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=1,
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
         )
+        listener = listen(settings, "http_port", shared=True)
+        # Closing a connection waits for its buffer to empty. This drops one that never will.
+        milliseconds = min(math.ceil(2000 * settings.slow_client_timeout), 2**31 - 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         self._server = _GuestServer(config)
-        self._task = asyncio.create_task(self._server.serve([listen(settings, "http_port")]))
+        self._task = asyncio.create_task(self._server.serve([listener]))
 
-    async def stop(self) -> None:
+    async def stop(self, grace: float) -> None:
+        self._server.config.timeout_graceful_shutdown = math.ceil(grace)
         self._server.should_exit = True
         await self._task

@@ -50,14 +50,17 @@ class File(_Paged):
 
 class TextPart(Body, tag="text"):
     text: str
+    cache_control: Any = None  # a hint; caching is automatic
 
 
 class ImagePart(_Resolution, tag="image_url"):
     image_url: ImageUrl | str
+    uuid: str | None = None  # vLLM's name for a cache entry; here the bytes name it
 
 
 class VideoPart(_Sampled, tag="video_url"):
     video_url: VideoUrl | str
+    uuid: str | None = None
 
 
 class FramesPart(_Sampled, tag="video"):
@@ -82,6 +85,7 @@ def count_parts(content: str | list[Part] | None) -> int:
 def _fields(part: Struct, source_field: str, label: str) -> dict[str, Any]:
     fields = msgspec.structs.asdict(part)
     source = fields.pop(source_field)
+    fields.pop("uuid", None)
     if isinstance(source, Struct):
         inner = {k: v for k, v in msgspec.structs.asdict(source).items() if v is not None}
         source = inner.pop("url" if "url" in inner else "file_data")

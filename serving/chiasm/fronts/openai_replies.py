@@ -1,95 +1,142 @@
 """OpenAI's reply bodies, with the extras that vLLM's users expect."""
 
 import time
-import uuid
-from collections.abc import Iterator
-from typing import Any
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
-from chiasm.fronts.openai_requests import ChatBody
+from chiasm.fronts.openai_bodies import ChatBody, CompletionBody, SharedBody
+from chiasm.fronts.openai_errors import Json
 from chiasm.router.replies import Logprob, Piece, Summary
-from chiasm.router.service import UnknownModelError, for_caller
-from chiasm_engine.errors import InvalidRequestError, UnavailableError
-
-Json = dict[str, Any]
+from chiasm_engine.inputs.conversation import ToolCall
 
 
-class BodyTooLargeError(InvalidRequestError):
-    """The request's body is over the limit."""
+def _text(entry: Logprob) -> str:
+    return entry.token.decode(errors="replace")
 
 
-_STATUSES = (
-    (UnknownModelError, 404, "model_not_found"),
-    (BodyTooLargeError, 413, "request_too_large"),
-    (InvalidRequestError, 400, None),
-    (UnavailableError, 503, None),
-    (Exception, 500, None),
-)
+def _finite(entry: Logprob) -> float:
+    return max(entry.logprob, -9999.0)  # JSON has no infinity, and OpenAI uses this for it
 
 
-def error_body(status: int, message: str, code: str | None = None) -> Json:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+class Replies(ABC):
+    id_prefix: ClassVar[str]
+    whole_kind: ClassVar[str]
+    chunk_kind: ClassVar[str]
 
-
-def error_reply(error: Exception) -> tuple[int, Json]:
-    status, code = next((s, code) for kind, s, code in _STATUSES if isinstance(error, kind))
-    return status, error_body(status, str(for_caller(error)), code)
-
-
-def _logprob(entry: Logprob) -> Json:
-    text = entry.token.decode(errors="replace")
-    # JSON has no infinity, and OpenAI uses this value for it.
-    return {"token": text, "logprob": max(entry.logprob, -9999.0), "bytes": list(entry.token)}
-
-
-def _usage(summary: Summary) -> Json:
-    prompt_tokens = len(summary.prompt_token_ids)
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": summary.completion_tokens,
-        "total_tokens": prompt_tokens + summary.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": summary.cached_tokens},
-    }
-
-
-class ChatReplies:
-    def __init__(self, body: ChatBody, model: str) -> None:
+    def __init__(self, body: SharedBody, model: str, request_id: str) -> None:
         self._body = body
-        self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time())}
+        self._head = {"id": f"{self.id_prefix}-{request_id}", "created": int(time.time())}
         self._head["model"] = model
-        self._role_sent = False
+        self._summaries: dict[int, Summary] = {}
 
-    def whole(self, piece: Piece) -> Json:
-        assert piece.summary
-        message = {"role": "assistant", "content": piece.text}
-        reply = self._reply("chat.completion", piece, {"message": message})
-        return {**reply, "usage": _usage(piece.summary)}
+    @abstractmethod
+    def _content(self, piece: Piece) -> Json:
+        """A choice's own fields."""
 
-    def chunks(self, piece: Piece) -> Iterator[Json]:
-        delta = {"content": piece.text}
-        if not self._role_sent:
-            delta["role"], self._role_sent = "assistant", True
-        chunk = self._reply("chat.completion.chunk", piece, {"delta": delta})
-        yield chunk
-        options = self._body.stream_options
-        if piece.summary and options and options.include_usage:
-            usage = _usage(piece.summary)
-            yield {**self._head, "object": chunk["object"], "choices": [], "usage": usage}
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        return {**self._reply(self.whole_kind, pieces), "usage": self._usage()}
 
-    def _reply(self, kind: str, piece: Piece, content: Json) -> Json:
-        choice = {"index": 0, **content, "logprobs": None, "finish_reason": None}
-        reply = {**self._head, "object": kind, "choices": [choice]}
-        if self._body.logprobs:
-            entries = [
-                {**_logprob(entry), "top_logprobs": [_logprob(other) for other in entry.top]}
-                for entry in piece.logprobs
-            ]
-            choice["logprobs"] = {"content": entries}
-        if self._body.return_token_ids:
-            choice["token_ids"] = piece.token_ids
-        if summary := piece.summary:
-            choice["finish_reason"] = summary.finish_reason
+    def chunk(self, piece: Piece) -> Json:
+        return self._reply(self.chunk_kind, [piece])
+
+    def usage_chunk(self) -> Json:
+        return {**self._reply(self.chunk_kind, []), "usage": self._usage()}
+
+    def _reply(self, kind: str, pieces: Sequence[Piece]) -> Json:
+        reply = {**self._head, "object": kind, "choices": list(map(self._choice, pieces))}
+        if pieces and (summary := pieces[0].summary):
             reply |= {"timings": summary.timings, "media": [m.as_json() for m in summary.media]}
             if self._body.return_token_ids:
                 reply["prompt_token_ids"] = summary.prompt_token_ids
         return reply
+
+    def _choice(self, piece: Piece) -> Json:
+        choice = {"index": piece.index, "logprobs": None, **self._content(piece)}
+        choice["finish_reason"] = piece.summary and piece.summary.finish_reason
+        if self._body.return_token_ids:
+            choice["token_ids"] = piece.token_ids
+        if piece.summary:
+            self._summaries[piece.index] = piece.summary
+        return choice
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many answers it has."""
+        firsts = [s for index, s in self._summaries.items() if index % (self._body.n or 1) == 0]
+        prompt = sum(len(summary.prompt_token_ids) for summary in firsts)
+        completion = sum(summary.completion_tokens for summary in self._summaries.values())
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(s.cached_tokens for s in firsts)},
+        }
+
+
+def _chat_logprob(entry: Logprob) -> Json:
+    return {"token": _text(entry), "logprob": _finite(entry), "bytes": list(entry.token)}
+
+
+def _tool_call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+class ChatReplies(Replies):
+    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, body: ChatBody, model: str, request_id: str) -> None:
+        super().__init__(body, model, request_id)
+        self._logprobs = body.logprobs
+        self._calls_sent: dict[int, int] = {}  # by answer, once its role is sent
+
+    def _content(self, piece: Piece) -> Json:
+        message: Json = {} if piece.index in self._calls_sent else {"role": "assistant"}
+        message["content"] = piece.text or (None if piece.tool_calls else "")
+        sent = self._calls_sent.get(piece.index, 0)
+        self._calls_sent[piece.index] = sent + len(piece.tool_calls)
+        if calls := list(map(_tool_call, piece.tool_calls)):
+            numbered = [{"index": index, **call} for index, call in enumerate(calls, sent)]
+            message["tool_calls"] = numbered if self._body.stream else calls
+        content: Json = {"delta" if self._body.stream else "message": message}
+        if self._logprobs:
+            entries = [
+                {**_chat_logprob(entry), "top_logprobs": list(map(_chat_logprob, entry.top))}
+                for entry in piece.logprobs
+            ]
+            content["logprobs"] = {"content": entries}
+        return content
+
+
+class CompletionReplies(Replies):
+    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(
+        self, body: CompletionBody, model: str, request_id: str, echo: Callable[[int], str] | None
+    ) -> None:
+        """`echo` gives the text to put before the answer with an index."""
+        super().__init__(body, model, request_id)
+        self._logprobs = body.logprobs is not None
+        self._echo = echo
+        self._begun: set[int] = set()
+        self._offsets: Counter[int] = Counter()
+
+    def _content(self, piece: Piece) -> Json:
+        before = self._echo(piece.index) if self._echo and piece.index not in self._begun else ""
+        self._begun.add(piece.index)
+        content: Json = {"text": before + piece.text}
+        if self._logprobs:
+            tokens, offsets = list(map(_text, piece.logprobs)), []
+            for token in tokens:
+                offsets.append(self._offsets[piece.index])
+                self._offsets[piece.index] += len(token)
+            content["logprobs"] = {
+                "tokens": tokens,
+                "token_logprobs": list(map(_finite, piece.logprobs)),
+                "top_logprobs": [
+                    {_text(t): _finite(t) for t in (*e.top, e)} for e in piece.logprobs
+                ],
+                "text_offset": offsets,
+            }
+        return content

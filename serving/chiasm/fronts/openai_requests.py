@@ -1,119 +1,157 @@
-"""OpenAI's request bodies. A field that is not listed here is refused by name, never dropped."""
+"""From OpenAI's request bodies to the router's requests."""
 
-from typing import Annotated, Any, Literal
+import asyncio
+import dataclasses
+import json
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Meta
 
-from chiasm.fronts.openai_parts import Body, Part, conversation_part, count_parts
+from chiasm.fronts import openai_bodies as bodies
+from chiasm.fronts.formats import ANY_OBJECT, output_format
+from chiasm.fronts.large_bodies import LARGE_BYTES, lift_files
+from chiasm.fronts.openai_parts import conversation_part, count_parts
 from chiasm_engine.errors import InvalidRequestError
-from chiasm_engine.inputs import conversation
+from chiasm_engine.inputs.conversation import (
+    ChatRequest,
+    Message,
+    OutputFormat,
+    Part,
+    Tool,
+    ToolCall,
+    ToolUse,
+    check_part_count,
+)
 from chiasm_engine.validation import explain
 
-# Fields of features that are not served, which clients nevertheless send empty.
-NoEntries = Annotated[list[Any], Meta(max_length=0)] | None
-
-
-class Message(Body):
-    role: str
-    content: str | list[Part] | None = None
-    name: str | None = None  # no supported template shows it
-    # Clients send an earlier reply back as they received it.
-    refusal: None = None
-    audio: None = None
-    function_call: None = None
-    annotations: NoEntries = None
-    tool_calls: NoEntries = None
-
-
-class StreamOptions(Body):
-    include_usage: bool | None = None
-    include_obfuscation: bool | None = None
-
-
-class TextFormat(Body):
-    type: Literal["text"]
-
-
-class ChatBody(Body):
-    messages: list[Message]
-    model: str | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    max_completion_tokens: int | None = None
-    logprobs: bool | None = None
-    top_logprobs: int | None = None
-    stop: str | list[str] | None = None
-    return_token_ids: bool | None = None
-    mm_processor_kwargs: dict[str, Any] | None = None
-    cache_salt: str | None = None
-    # `Sampling` checks the ranges of these.
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    seed: int | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool | None = None
-    # Accepted only with the value that changes nothing.
-    n: Literal[1] | None = None
-    response_format: TextFormat | None = None
-    logit_bias: Annotated[dict[str, float], Meta(max_length=0)] | None = None
-    tools: NoEntries = None
-    tool_choice: Literal["none"] | None = None
-    # These never change an answer.
-    user: Any = None
-    metadata: Any = None
-    store: Any = None
-    service_tier: Any = None
-    safety_identifier: Any = None
-    prompt_cache_key: Any = None
-    parallel_tool_calls: Any = None
-
+T = TypeVar("T")
 
 _SAMPLING_FIELDS = (
     *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos", "logit_bias"),
 )
-_chat_decoder = msgspec.json.Decoder(ChatBody)
+_DEFAULT_COMPLETION_TOKENS = 16
 
 
-def parse_chat(body: bytes | bytearray) -> ChatBody:
+def parse_body(body: bytes | bytearray, kind: type[T]) -> T:
     try:
-        return _chat_decoder.decode(body)
+        return msgspec.json.decode(body, type=kind)
     except msgspec.MsgspecError as error:
         raise InvalidRequestError(explain(error)) from error
     except (UnicodeDecodeError, RecursionError) as error:
         raise InvalidRequestError("the body is not UTF-8, or is nested too deeply") from error
 
 
-def _message(message: Message, label: str) -> conversation.Message:
-    role = "system" if message.role == "developer" else message.role
+def _call(function: bodies.Invocation) -> ToolCall:
+    given = function.arguments
+    return ToolCall(function.name, given if isinstance(given, str) else json.dumps(given))
+
+
+def _message(message: bodies.Message, label: str) -> Message:
+    calls = [_call(call.function) for call in message.tool_calls or ()]
     if isinstance(message.content, str):
-        return conversation.Message(role, [message.content])
-    parts = enumerate(message.content or ())
-    return conversation.Message(
-        role, [conversation_part(p, f"{label}.content[{i}]") for i, p in parts]
+        return Message(message.role, [message.content], calls)
+    numbered = enumerate(message.content or ())
+    parts = [conversation_part(part, f"{label}.content[{i}]") for i, part in numbered]
+    return Message(message.role, parts, calls)
+
+
+def _in_call_order(messages: list[bodies.Message]) -> list[int]:
+    """The prompt shows no ids, so results must follow the order of their calls."""
+    keys, turn, places = [], 0, {}
+    for message in messages:
+        if message.role != "tool":
+            turn += 1
+            places = {call.id: place for place, call in enumerate(message.tool_calls or ())}
+        place = places.get(message.tool_call_id, len(places)) if message.role == "tool" else -1
+        keys.append((turn, place))
+    return sorted(range(len(messages)), key=keys.__getitem__)
+
+
+def _format(body: bodies.SharedBody) -> OutputFormat | None:
+    wanted, schema = body.structured_outputs or bodies.StructuredOutputs(), None
+    if isinstance(body.response_format, bodies.JsonSchemaFormat):
+        schema = body.response_format.json_schema.schema
+    elif isinstance(body.response_format, bodies.JsonObjectFormat):
+        schema = body.response_format.schema or ANY_OBJECT
+    return output_format(
+        [schema, body.guided_json, wanted.json, ANY_OBJECT if wanted.json_object else None],
+        [body.guided_regex, wanted.regex],
+        [body.guided_choice, wanted.choice],
     )
 
 
-def chat_request(body: ChatBody) -> conversation.ChatRequest:
-    conversation.check_part_count(len(body.messages))
-    conversation.check_part_count(sum(1 + count_parts(m.content) for m in body.messages))
+def _shared_fields(body: bodies.SharedBody, **sampling: int | None) -> dict[str, Any]:
+    values = {name: getattr(body, name) for name in _SAMPLING_FIELDS}
+    values["stop"] = [body.stop] if isinstance(body.stop, str) and body.stop else body.stop or ()
+    return {
+        "sampling": values | {k: v for k, v in sampling.items() if v is not None},
+        "cache_salt": body.cache_salt or "",
+        "answers": 1 if body.n is None else body.n,
+        "output_format": _format(body),
+        "stop_on_repetition": bool(body.stop_on_repetition),
+    }
+
+
+def _tool_use(body: bodies.ChatBody) -> ToolUse:
+    functions = (tool.function for tool in body.tools or ())
+    tools = [Tool(f.name, f.description, f.parameters) for f in functions]
+    parallel = body.parallel_tool_calls is not False
+    if isinstance(body.tool_choice, bodies.Tool):
+        return ToolUse(tools, name=body.tool_choice.function.name, parallel=parallel)
+    return ToolUse(tools, body.tool_choice, parallel=parallel)
+
+
+def chat_request(body: bodies.ChatBody) -> ChatRequest:
+    messages = body.messages
+    check_part_count(len(messages) + len(body.tools or ()))
+    check_part_count(sum(1 + count_parts(m.content) + len(m.tool_calls or ()) for m in messages))
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs: it needs logprobs to be true")
-    sampling = {name: getattr(body, name) for name in _SAMPLING_FIELDS}
-    sampling["stop"] = [body.stop] if isinstance(body.stop, str) and body.stop else body.stop or ()
-    sampling["top_logprobs"] = (body.top_logprobs or 0) if body.logprobs else None
-    if body.max_completion_tokens is not None:
-        sampling["max_tokens"] = body.max_completion_tokens
-    return conversation.ChatRequest(
-        [_message(message, f"messages[{i}]") for i, message in enumerate(body.messages)],
-        sampling,
-        body.mm_processor_kwargs or {},
-        body.cache_salt or "",
+    top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    return ChatRequest(
+        [_message(messages[i], f"messages[{i}]") for i in _in_call_order(messages)],
+        processor_options=body.mm_processor_kwargs or {},
+        tool_use=_tool_use(body),
+        keep_last_images=body.keep_last_images,
+        **_shared_fields(body, max_tokens=body.max_completion_tokens, top_logprobs=top_logprobs),
     )
+
+
+def completion_request(body: bodies.CompletionBody) -> ChatRequest:
+    if body.echo and body.logprobs is not None:
+        raise InvalidRequestError("echo: the prompt's own logprobs are not supported")
+    is_one = isinstance(body.prompt, str) or all(isinstance(token, int) for token in body.prompt)
+    prompts: list[Any] = [body.prompt] if is_one else list(body.prompt)
+    if any(isinstance(prompt, int) for prompt in prompts):
+        raise InvalidRequestError("prompt: it is text, token ids, or a list of either")
+    tokens = _DEFAULT_COMPLETION_TOKENS if body.max_tokens is None else body.max_tokens
+    fields = _shared_fields(body, max_tokens=tokens, top_logprobs=body.logprobs)
+    return ChatRequest([], raw_prompts=prompts, **fields)
+
+
+def _with_files(chat: ChatRequest, files: dict[str, bytes]) -> ChatRequest:
+    """Takes each file that a part refers to out of `files`."""
+
+    def restored(part: Part) -> Part:
+        if isinstance(part, str) or not isinstance(part.source, str) or len(part.source) > 64:
+            return part
+        return dataclasses.replace(part, source=files.pop(part.source, part.source))
+
+    messages = [dataclasses.replace(m, parts=list(map(restored, m.parts))) for m in chat.messages]
+    return dataclasses.replace(chat, messages=messages)
+
+
+def _read_large(data: bytes | bytearray) -> tuple[bodies.ChatBody, ChatRequest]:
+    rest, files = lift_files(data)
+    chat = _with_files(chat_request(body := parse_body(rest, bodies.ChatBody)), files)
+    if files:  # one stood somewhere else than in a part, and must stay as it was written
+        chat = chat_request(body := parse_body(data, bodies.ChatBody))
+    return body, chat
+
+
+async def read_chat(data: bytes | bytearray) -> tuple[bodies.ChatBody, ChatRequest]:
+    if len(data) > LARGE_BYTES:
+        return await asyncio.to_thread(_read_large, data)
+    body = parse_body(data, bodies.ChatBody)
+    return body, chat_request(body)

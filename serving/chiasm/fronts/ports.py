@@ -8,11 +8,12 @@ def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def listen(settings: FrontSettings, port_setting: str) -> socket.socket:
+def listen(settings: FrontSettings, port_setting: str, *, shared: bool) -> socket.socket:
+    """A `shared` port can be taken over with no gap. It also hides that the port is taken."""
     host, port = settings.host, getattr(settings, port_setting)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048)
+        return socket.create_server((host, port), family=family, backlog=2048, reuse_port=shared)
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0].lower()
         raise StartupError(
@@ -21,5 +22,5 @@ def listen(settings: FrontSettings, port_setting: str) -> socket.socket:
 
 
 def check_ports(settings: FrontSettings) -> None:
-    with listen(settings, "grpc_port"), listen(settings, "http_port"):
+    with listen(settings, "grpc_port", shared=False), listen(settings, "http_port", shared=False):
         pass

@@ -4,19 +4,36 @@ import time
 
 import msgspec
 
-from chiasm.router.replies import Logprob, MediaReport, Piece, Summary, Timings
+from chiasm.router.repetition import RepetitionWatch
+from chiasm.router.replies import FinishReason, Logprob, MediaReport, Piece, Summary, Timings
+from chiasm.router.tool_calls import ToolCallReader
+from chiasm_engine.inputs.conversation import ChatRequest
 from chiasm_engine.inputs.detokenizer import Detokenizer
 from chiasm_engine.inputs.intake import Prepared
 from chiasm_engine.inputs.tokenizer import Tokenizer
-from chiasm_engine.protocol import FinishReason, GenerationRequest, Output, PrefillReport, Token
+from chiasm_engine.protocol import GenerationRequest, Output, PrefillReport, Token
 
 
 class Answer:
-    def __init__(self, prepared: Prepared, tokenizer: Tokenizer, fetch_seconds: float) -> None:
+    def __init__(
+        self,
+        prepared: Prepared,
+        tokenizer: Tokenizer,
+        fetch_seconds: float,
+        chat: ChatRequest,
+        index: int,
+    ) -> None:
         self._prepared = prepared
         self._tokenizer = tokenizer
         self._fetch_seconds = fetch_seconds
-        self._detokenizer = Detokenizer(prepared.request.sampling.stop)
+        self._index = index
+        sampling = prepared.request.sampling
+        seed = (sampling.seed + index % chat.answers + 2**63) % 2**64 - 2**63
+        self._sampling = msgspec.structs.replace(sampling, seed=seed)
+        self._detokenizer = Detokenizer(sampling.stop)
+        self._watch = RepetitionWatch(tokenizer.answer_bytes) if chat.stop_on_repetition else None
+        self._calls = ToolCallReader() if prepared.may_call_tools else None
+        self._one_call = not chat.tool_use.parallel
         self._token_ids: list[int] = []
         self._report = PrefillReport()
         self._first_token_time = 0.0
@@ -24,24 +41,38 @@ class Answer:
     @property
     def remaining_request(self) -> GenerationRequest:
         """Any replica continues from this as if nothing had happened."""
-        return msgspec.structs.replace(self._prepared.request, generated_ids=tuple(self._token_ids))
+        return msgspec.structs.replace(
+            self._prepared.request, sampling=self._sampling, generated_ids=tuple(self._token_ids)
+        )
 
     def extend(self, output: Output) -> Piece:
         if output.report and not self._token_ids:
             self._report, self._first_token_time = output.report, time.monotonic()
-        piece = Piece()
-        for index, token in enumerate(output.tokens, start=1):
-            reason = output.finish_reason if index == len(output.tokens) else None
-            text = b"" if reason == "stop" else self._tokenizer.answer_bytes(token.id)
-            piece.text += self._detokenizer.push(text, last=reason is not None)
-            piece.token_ids.append(token.id)
-            self._token_ids.append(token.id)
-            if token.logprob is not None:
-                piece.logprobs.append(self._logprob(token, token.logprob))
-            if reason := "stop" if self._detokenizer.stopped else reason:
+        piece = Piece(index=self._index)
+        for count, token in enumerate(output.tokens, start=1):
+            ending = output.finish_reason if count == len(output.tokens) else None
+            if reason := self._add(piece, token, ending):
                 piece.summary = self._summary(reason)
                 break
         return piece
+
+    def _add(self, piece: Piece, token: Token, reason: FinishReason | None) -> FinishReason | None:
+        piece.token_ids.append(token.id)
+        self._token_ids.append(token.id)
+        if token.logprob is not None:
+            piece.logprobs.append(self._logprob(token, token.logprob))
+        if not reason and self._watch and self._watch.is_looping_after(token.id):
+            reason = "repetition"
+        data = b"" if reason == "stop" else self._tokenizer.answer_bytes(token.id)
+        text = self._detokenizer.push(data, last=reason is not None)
+        reason = "stop" if self._detokenizer.stopped else reason
+        if self._calls:
+            text, calls = self._calls.push(text, last=reason is not None)
+            piece.tool_calls += calls
+            if self._calls.count and (reason == "stop" or self._one_call):
+                reason = "tool_calls"
+        piece.text += text
+        return reason
 
     def _logprob(self, token: Token, logprob: float) -> Logprob:
         spell = self._tokenizer.token_bytes
@@ -55,11 +86,14 @@ class Answer:
             *(report.queue_seconds, report.prefill_seconds),
             time.monotonic() - self._first_token_time,
         )
+        media = [MediaReport.of(item) for item in self._prepared.media]
+        for place in reversed(self._prepared.dropped):
+            media.insert(place, MediaReport(dropped=True))
         return Summary(
             finish_reason=reason,
             prompt_token_ids=self._prepared.request.prompt_ids,
             completion_tokens=len(self._token_ids),
             cached_tokens=report.cached_tokens,
             timings=Timings(*(round(1000 * stage, 1) for stage in seconds)),
-            media=[MediaReport.of(item) for item in self._prepared.media],
+            media=media,
         )

@@ -1,15 +1,19 @@
 """Answers as the router hands them to every front."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
+from chiasm.router.meters import Histogram
 from chiasm.settings import Role
+from chiasm_engine.inputs.conversation import ToolCall
 from chiasm_engine.inputs.media_planner import PlannedMedia
-from chiasm_engine.protocol import FinishReason, PdfPage
+from chiasm_engine.protocol import PdfPage
 from chiasm_engine.shapes import Size
+
+FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
 
 
 class Logprob(Struct, frozen=True):
@@ -29,12 +33,13 @@ class Timings(Struct, frozen=True):
 
 
 class MediaReport(Struct, frozen=True):
-    original_size: Size
-    processed_size: Size
-    tokens: int
+    original_size: Size | None = None
+    processed_size: Size | None = None
+    tokens: int = 0
     frame_times: Sequence[float] | None = None
     page: int | None = None
     coordinates: str | None = None
+    dropped: bool | None = None  # by `keep_last_images`, without being read
 
     @classmethod
     def of(cls, item: PlannedMedia) -> "MediaReport":
@@ -66,6 +71,15 @@ class Piece(Struct):
     token_ids: list[int] = []
     logprobs: list[Logprob] = []
     summary: Summary | None = None
+    tool_calls: list[ToolCall] = []
+    index: int = 0  # of the answer, where a request has several
+
+    def extend(self, later: "Piece") -> None:
+        self.text += later.text
+        self.token_ids += later.token_ids
+        self.logprobs += later.logprobs
+        self.tool_calls += later.tool_calls
+        self.summary = later.summary
 
 
 class ReplicaStatus(Struct, frozen=True):
@@ -73,6 +87,7 @@ class ReplicaStatus(Struct, frozen=True):
     id: str
     pid: int
     stats: dict[str, float]
+    histograms: dict[str, Histogram] = {}
 
 
 class FleetStatus(Struct, frozen=True):

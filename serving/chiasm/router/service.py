@@ -4,12 +4,22 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncGenerator, Awaitable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from typing import TypeVar
 
+from chiasm.router.admission import Admission, Ticket
 from chiasm.router.answer import Answer
+from chiasm.router.calls import OUTCOMES, Call, request_id
+from chiasm.router.merging import merged
+from chiasm.router.meters import Meters
 from chiasm.router.replies import Piece
-from chiasm_engine.errors import ChiasmError, InvalidRequestError, UnavailableError
+from chiasm.settings import AdmissionSettings
+from chiasm_engine.errors import (
+    ChiasmError,
+    InvalidRequestError,
+    ReplicaLostError,
+    UnavailableError,
+)
 from chiasm_engine.inputs.conversation import ChatRequest
 from chiasm_engine.inputs.intake import Intake
 from chiasm_engine.protocol import GenerationRequest, Output
@@ -18,23 +28,18 @@ T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
-# Bounded, so that a request which itself kills replicas cannot work through the whole fleet.
-MOST_ATTEMPTS = 3
-_SHUTTING_DOWN = "the server is shutting down"
+# A request that itself kills replicas makes no progress, and must not work through the fleet.
+# Those that merely shared its replicas do make progress, and get more attempts.
+MOST_FRUITLESS_ATTEMPTS = 3
+MOST_ATTEMPTS = 8
+
+Generate = Callable[[GenerationRequest], AsyncGenerator[Output, None]]
+# Given a request's media, the function that runs each attempt at each of its answers.
+Backend = Callable[[Sequence[bytes]], Generate]
 
 
 class UnknownModelError(InvalidRequestError):
     """The request names a model that this server does not serve."""
-
-
-class ReplicaLostError(UnavailableError):
-    """The replica died during the call. Another one can take over."""
-
-
-class Generate(Protocol):
-    def __call__(
-        self, request: GenerationRequest, media: Sequence[bytes], /
-    ) -> AsyncGenerator[Output, None]: ...
 
 
 def for_caller(error: Exception) -> ChiasmError:
@@ -46,13 +51,22 @@ def for_caller(error: Exception) -> ChiasmError:
 
 
 class ChatService:
-    def __init__(self, intake: Intake, generate: Generate, model_name: str, max_len: int) -> None:
+    def __init__(
+        self,
+        intake: Intake,
+        backend: Backend,
+        model_name: str,
+        max_len: int,
+        limits: AdmissionSettings | None = None,
+    ) -> None:
         self.model_name = model_name
         self.max_len = max_len
+        self.tokenizer = intake.tokenizer
+        self.meters = Meters()
         self.active = 0
-        self.resumed = 0
         self._intake = intake
-        self._generate = generate
+        self._backend = backend
+        self._admission = Admission(limits)
         self._drain_deadline: float | None = None
         self._waits: set[asyncio.Timeout] = set()
 
@@ -60,38 +74,59 @@ class ChatService:
     def is_draining(self) -> bool:
         return self._drain_deadline is not None
 
+    @property
+    def stats(self) -> dict[str, float]:
+        held = self._admission.held
+        return {
+            "requests_active": self.active,
+            **{name: held[name] for name in ("open_bytes", "waiting_pixels", "waiting_tokens")},
+            **dict.fromkeys(["streams_resumed", *(f"calls_{end}" for end in OUTCOMES)], 0),
+            **self.meters.counts,
+        }
+
     def check_model(self, name: str | None) -> None:
         if name and name != self.model_name:
             raise UnknownModelError(
                 f"the model {name[:200]!r} is not served here; this server has {self.model_name!r}"
             )
 
-    async def count_tokens(self, chat: ChatRequest) -> int:
-        return await self._intake.count_tokens(chat)
-
-    async def complete(self, chat: ChatRequest) -> Piece:
-        whole = Piece()
-        async for piece in self.stream(chat):
-            whole.text += piece.text
-            whole.token_ids += piece.token_ids
-            whole.logprobs += piece.logprobs
-            whole.summary = piece.summary
-        return whole
-
-    async def stream(self, chat: ChatRequest) -> AsyncGenerator[Piece, None]:
-        """Ends with a piece that has a summary, or raises. Closing it cancels the work."""
-        if self.is_draining:
-            raise UnavailableError(_SHUTTING_DOWN)
+    @contextlib.contextmanager
+    def admit(self, call_id: str | None = None) -> Iterator[Call]:
+        """A front holds this from before it reads a request until it has sent the answer."""
+        call, failure = Call(call_id or request_id(), Ticket(self._admission), self.meters), None
         self.active += 1
         try:
-            async with contextlib.aclosing(self._pieces(chat)) as pieces:
-                while piece := await self._unless_drained(anext(pieces, None)):
-                    yield piece
+            call.ticket.take("open_requests", 1)
+            yield call
+        except BaseException as error:
+            failure = error
+            raise
         finally:
             self.active -= 1
+            call.close(failure)
+            del failure  # its traceback holds this frame, and the request's media with it
+
+    async def tokenize(self, chat: ChatRequest, call: Call) -> tuple[int, list[int] | None]:
+        return await self._unless_drained(self._intake.tokenize(chat, call.ticket.take_bytes))
+
+    async def complete(self, chat: ChatRequest, call: Call) -> list[Piece]:
+        """Each answer whole, in order."""
+        answers: dict[int, Piece] = {}
+        async for piece in self.stream(chat, call):
+            answers.setdefault(piece.index, Piece(index=piece.index)).extend(piece)
+        return [answers[index] for index in sorted(answers)]
+
+    async def stream(self, chat: ChatRequest, call: Call) -> AsyncGenerator[Piece, None]:
+        """Ends each answer with a piece that has a summary, or raises. Closing it cancels them."""
+        answers = await self._unless_drained(self._start(chat, call))
+        # Later answers wait for the first one's prefill, and then find it in the cache.
+        async with contextlib.aclosing(merged(answers) if answers[1:] else answers[0]) as pieces:
+            while piece := await self._unless_drained(anext(pieces, None)):
+                call.note(piece)
+                yield piece
 
     async def drain(self, grace: float) -> None:
-        """Refuses new requests, and fails those that have not ended after `grace` seconds."""
+        """Fails the requests that have not ended after `grace` seconds."""
         loop = asyncio.get_running_loop()
         self._drain_deadline = deadline = loop.time() + grace
         for wait in self._waits:
@@ -108,26 +143,40 @@ class ChatService:
                 return await step
         except TimeoutError as error:
             if wait.expired():
-                raise UnavailableError(_SHUTTING_DOWN) from error
+                raise UnavailableError("the server is shutting down") from error
             raise
         finally:
             self._waits.discard(wait)
 
-    async def _pieces(self, chat: ChatRequest) -> AsyncGenerator[Piece, None]:
-        started = time.monotonic()
-        prepared = await self._intake.prepare(chat)
-        answer = Answer(prepared, self._intake.tokenizer, time.monotonic() - started)
-        media = [item.data for item in prepared.media]
-        for attempts_left in reversed(range(MOST_ATTEMPTS)):
-            try:
-                outputs = self._generate(answer.remaining_request, media)
-                async with contextlib.aclosing(outputs):
-                    async for output in outputs:
-                        yield (piece := answer.extend(output))
-                        if piece.summary:
-                            return
-                raise ReplicaLostError("the language replica ended the stream early")
-            except ReplicaLostError:
-                if not attempts_left:
-                    raise
-                self.resumed += 1
+    async def _start(self, chat: ChatRequest, call: Call) -> list[AsyncGenerator[Piece, None]]:
+        started, ticket = time.monotonic(), call.ticket
+        prompts = await self._intake.prepare(chat, ticket.take_bytes)
+        media, seconds = prompts[0].media, time.monotonic() - started
+        ticket.take("open_requests", len(prompts) * chat.answers - 1)
+        ticket.take("waiting_pixels", sum(item.pixels for item in media))
+        ticket.take("waiting_tokens", sum(len(prompt.request.prompt_ids) for prompt in prompts))
+        generate = self._backend([item.data for item in media])
+        each = (prompt for prompt in prompts for _ in range(chat.answers))
+        return [
+            _pieces(Answer(prompt, self.tokenizer, seconds, chat, index), generate, call)
+            for index, prompt in enumerate(each)
+        ]
+
+
+async def _pieces(answer: Answer, generate: Generate, call: Call) -> AsyncGenerator[Piece, None]:
+    fruitless = 0
+    for attempt in range(1, MOST_ATTEMPTS + 1):
+        progressed = False
+        try:
+            async with contextlib.aclosing(generate(answer.remaining_request)) as outputs:
+                async for output in outputs:
+                    progressed = True
+                    yield (piece := answer.extend(output))
+                    if piece.summary:
+                        return
+            raise ReplicaLostError("the language replica ended the stream early")
+        except ReplicaLostError as error:
+            fruitless += not progressed
+            if fruitless == MOST_FRUITLESS_ATTEMPTS or attempt == MOST_ATTEMPTS:
+                raise UnavailableError(f"gave up after {attempt} attempts: {error}") from error
+            call.note_resume()

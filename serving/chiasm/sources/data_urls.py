@@ -8,15 +8,16 @@ _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _SLICE = 1 << 20
 
 
-def _decode_base64(url: str, start: int) -> bytes:
+def decode_base64(source: str | memoryview, start: int = 0) -> bytes:
     """Padded or not, wrapped or not, escaped or not, in either alphabet."""
     parts, carried, padded = [], b"", False
-    while start < len(url):
-        end = start + _SLICE
-        if (escape := url.find("%", end - 2, end)) >= 0:
-            end = escape
-        text = unquote_to_bytes(url[start:end].encode(errors="replace"))
-        text, start = text.translate(_FROM_URL_SAFE, b" \t\r\n"), end
+    while start < len(source):
+        piece = source[start : start + _SLICE]
+        text = piece.encode("ascii", "replace") if isinstance(piece, str) else piece.tobytes()
+        if (escape := text.find(b"%", _SLICE - 2)) >= 0:
+            text = text[:escape]
+        start += len(text)
+        text = unquote_to_bytes(text).translate(_FROM_URL_SAFE, b" \t\r\n")
         digits = text.rstrip(b"=")
         if b"=" in digits or (padded and digits):
             raise binascii.Error
@@ -35,6 +36,6 @@ def read_data_url(url: str) -> bytes:
     if not url[:comma].rstrip().lower().endswith(";base64"):
         return unquote_to_bytes(url[comma + 1 :].encode(errors="replace"))
     try:
-        return _decode_base64(url, comma + 1)
+        return decode_base64(url, comma + 1)
     except binascii.Error as error:
         raise InvalidRequestError("the data is not valid base64") from error

@@ -29,8 +29,10 @@ class InferenceStub:
     """Answers conversations about pictures, clips and documents.
 
     A call can end with INVALID_ARGUMENT (the message names the part and the cause), NOT_FOUND (an
-    unknown model), RESOURCE_EXHAUSTED (a message over --max-request-bytes), UNAVAILABLE (worth a
-    retry), DEADLINE_EXCEEDED or INTERNAL. A deadline or a cancellation stops the work everywhere.
+    unknown model), UNAUTHENTICATED, RESOURCE_EXHAUSTED (the server is busy if the trailer
+    "retry-after" gives seconds; otherwise the message is over --max-request-bytes), UNAVAILABLE
+    (worth a retry), DEADLINE_EXCEEDED or INTERNAL. A deadline or a cancellation stops the work
+    everywhere. The key goes in the metadata, as "authorization: Bearer KEY".
     """
 
     def __init__(self, channel):
@@ -65,8 +67,10 @@ class InferenceServicer:
     """Answers conversations about pictures, clips and documents.
 
     A call can end with INVALID_ARGUMENT (the message names the part and the cause), NOT_FOUND (an
-    unknown model), RESOURCE_EXHAUSTED (a message over --max-request-bytes), UNAVAILABLE (worth a
-    retry), DEADLINE_EXCEEDED or INTERNAL. A deadline or a cancellation stops the work everywhere.
+    unknown model), UNAUTHENTICATED, RESOURCE_EXHAUSTED (the server is busy if the trailer
+    "retry-after" gives seconds; otherwise the message is over --max-request-bytes), UNAVAILABLE
+    (worth a retry), DEADLINE_EXCEEDED or INTERNAL. A deadline or a cancellation stops the work
+    everywhere. The key goes in the metadata, as "authorization: Bearer KEY".
     """
 
     def Chat(self, request, context):
@@ -133,8 +137,10 @@ class Inference:
     """Answers conversations about pictures, clips and documents.
 
     A call can end with INVALID_ARGUMENT (the message names the part and the cause), NOT_FOUND (an
-    unknown model), RESOURCE_EXHAUSTED (a message over --max-request-bytes), UNAVAILABLE (worth a
-    retry), DEADLINE_EXCEEDED or INTERNAL. A deadline or a cancellation stops the work everywhere.
+    unknown model), UNAUTHENTICATED, RESOURCE_EXHAUSTED (the server is busy if the trailer
+    "retry-after" gives seconds; otherwise the message is over --max-request-bytes), UNAVAILABLE
+    (worth a retry), DEADLINE_EXCEEDED or INTERNAL. A deadline or a cancellation stops the work
+    everywhere. The key goes in the metadata, as "authorization: Bearer KEY".
     """
 
     @staticmethod
@@ -235,6 +241,83 @@ class Inference:
             '/chiasm.v1.Inference/GetStatus',
             chiasm_dot_v1_dot_inference__pb2.StatusRequest.SerializeToString,
             chiasm_dot_v1_dot_inference__pb2.Status.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class OpenAIStub:
+    """Takes requests in OpenAI's JSON, so that `chiasm batch` needs no second port.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Post = channel.unary_unary(
+                '/chiasm.v1.OpenAI/Post',
+                request_serializer=chiasm_dot_v1_dot_inference__pb2.OpenAIRequest.SerializeToString,
+                response_deserializer=chiasm_dot_v1_dot_inference__pb2.OpenAIReply.FromString,
+                _registered_method=True)
+
+
+class OpenAIServicer:
+    """Takes requests in OpenAI's JSON, so that `chiasm batch` needs no second port.
+    """
+
+    def Post(self, request, context):
+        """Answers as the HTTP port would, without streaming. A refusal is a reply with its HTTP status,
+        unless it is worth a retry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_OpenAIServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Post': grpc.unary_unary_rpc_method_handler(
+                    servicer.Post,
+                    request_deserializer=chiasm_dot_v1_dot_inference__pb2.OpenAIRequest.FromString,
+                    response_serializer=chiasm_dot_v1_dot_inference__pb2.OpenAIReply.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'chiasm.v1.OpenAI', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('chiasm.v1.OpenAI', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class OpenAI:
+    """Takes requests in OpenAI's JSON, so that `chiasm batch` needs no second port.
+    """
+
+    @staticmethod
+    def Post(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/chiasm.v1.OpenAI/Post',
+            chiasm_dot_v1_dot_inference__pb2.OpenAIRequest.SerializeToString,
+            chiasm_dot_v1_dot_inference__pb2.OpenAIReply.FromString,
             options,
             channel_credentials,
             insecure,

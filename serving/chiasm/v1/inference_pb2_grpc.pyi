@@ -30,8 +30,10 @@ class InferenceStub:
     """Answers conversations about pictures, clips and documents.
 
     A call can end with INVALID_ARGUMENT (the message names the part and the cause), NOT_FOUND (an
-    unknown model), RESOURCE_EXHAUSTED (a message over --max-request-bytes), UNAVAILABLE (worth a
-    retry), DEADLINE_EXCEEDED or INTERNAL. A deadline or a cancellation stops the work everywhere.
+    unknown model), UNAUTHENTICATED, RESOURCE_EXHAUSTED (the server is busy if the trailer
+    "retry-after" gives seconds; otherwise the message is over --max-request-bytes), UNAVAILABLE
+    (worth a retry), DEADLINE_EXCEEDED or INTERNAL. A deadline or a cancellation stops the work
+    everywhere. The key goes in the metadata, as "authorization: Bearer KEY".
     """
 
     @_typing.overload
@@ -54,8 +56,10 @@ class InferenceAsyncStub(InferenceStub):
     """Answers conversations about pictures, clips and documents.
 
     A call can end with INVALID_ARGUMENT (the message names the part and the cause), NOT_FOUND (an
-    unknown model), RESOURCE_EXHAUSTED (a message over --max-request-bytes), UNAVAILABLE (worth a
-    retry), DEADLINE_EXCEEDED or INTERNAL. A deadline or a cancellation stops the work everywhere.
+    unknown model), UNAUTHENTICATED, RESOURCE_EXHAUSTED (the server is busy if the trailer
+    "retry-after" gives seconds; otherwise the message is over --max-request-bytes), UNAVAILABLE
+    (worth a retry), DEADLINE_EXCEEDED or INTERNAL. A deadline or a cancellation stops the work
+    everywhere. The key goes in the metadata, as "authorization: Bearer KEY".
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -74,8 +78,10 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """Answers conversations about pictures, clips and documents.
 
     A call can end with INVALID_ARGUMENT (the message names the part and the cause), NOT_FOUND (an
-    unknown model), RESOURCE_EXHAUSTED (a message over --max-request-bytes), UNAVAILABLE (worth a
-    retry), DEADLINE_EXCEEDED or INTERNAL. A deadline or a cancellation stops the work everywhere.
+    unknown model), UNAUTHENTICATED, RESOURCE_EXHAUSTED (the server is busy if the trailer
+    "retry-after" gives seconds; otherwise the message is over --max-request-bytes), UNAVAILABLE
+    (worth a retry), DEADLINE_EXCEEDED or INTERNAL. A deadline or a cancellation stops the work
+    everywhere. The key goes in the metadata, as "authorization: Bearer KEY".
     """
 
     @_abc_1.abstractmethod
@@ -113,3 +119,40 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         """Describes the model and every replica."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class OpenAIStub:
+    """Takes requests in OpenAI's JSON, so that `chiasm batch` needs no second port."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> OpenAIAsyncStub: ...
+    Post: _grpc.UnaryUnaryMultiCallable[_inference_pb2.OpenAIRequest, _inference_pb2.OpenAIReply]
+    """Answers as the HTTP port would, without streaming. A refusal is a reply with its HTTP status,
+    unless it is worth a retry.
+    """
+
+@_typing.type_check_only
+class OpenAIAsyncStub(OpenAIStub):
+    """Takes requests in OpenAI's JSON, so that `chiasm batch` needs no second port."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Post: _aio.UnaryUnaryMultiCallable[_inference_pb2.OpenAIRequest, _inference_pb2.OpenAIReply]  # type: ignore[assignment]
+    """Answers as the HTTP port would, without streaming. A refusal is a reply with its HTTP status,
+    unless it is worth a retry.
+    """
+
+class OpenAIServicer(metaclass=_abc_1.ABCMeta):
+    """Takes requests in OpenAI's JSON, so that `chiasm batch` needs no second port."""
+
+    @_abc_1.abstractmethod
+    def Post(
+        self,
+        request: _inference_pb2.OpenAIRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.OpenAIReply, _abc.Awaitable[_inference_pb2.OpenAIReply]]:
+        """Answers as the HTTP port would, without streaming. A refusal is a reply with its HTTP status,
+        unless it is worth a retry.
+        """
+
+def add_OpenAIServicer_to_server(servicer: OpenAIServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

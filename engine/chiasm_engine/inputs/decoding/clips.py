@@ -23,6 +23,7 @@ from chiasm_engine.host import usable_cores
 from chiasm_engine.inputs.decoding.frame_times import TOLERANCE_SECONDS, choose_timing
 from chiasm_engine.inputs.decoding.jobs import Header, ProbeClip, check_pixels
 from chiasm_engine.inputs.decoding.pictures import flatten
+from chiasm_engine.inputs.decoding.truncation import is_cut
 from chiasm_engine.protocol import ClipFrames
 from chiasm_engine.shapes import Size
 
@@ -73,6 +74,10 @@ def _scan(container: InputContainer, stream: VideoStream) -> _Scan:
         if packet.is_corrupt and "mov" in container.format.name:
             raise InvalidRequestError("the file is truncated")
         if packet.is_keyframe:
+            if keys and packet.pts < keys[-1][0]:
+                raise InvalidRequestError(
+                    "the clip's times start again midway, as in files that were joined; remux it"
+                )
             keys.append((packet.pts, number))
         # What precedes the first key frame cannot be decoded, and an edit list may hide more.
         if keys and packet.pts >= keys[0][0] and not packet.is_discard:
@@ -133,11 +138,18 @@ def _constant_rate(times: Sequence[float]) -> float | None:
     return len(gaps) / times[-1] if max(gaps) - min(gaps) <= 2 * TOLERANCE_SECONDS else None
 
 
+def _limit(pixels: int) -> dict[str, str]:
+    # With room for its padding, so that our own check usually gives the reason first.
+    return {"max_pixels": str(min(4 * pixels, 2**31 - 1))}
+
+
 def probe(data: bytes, job: ProbeClip) -> Header:
     # FFmpeg decodes a little to learn the format, so it is told of the limit too.
-    limit = {"max_pixels": str(min(4 * job.pixel_limit, 2**31 - 1))}
+    limit = _limit(job.pixel_limit)
     container, stream = _open(data, **limit)
     with container:
+        if is_cut(data, container.format.name):
+            raise InvalidRequestError("the file is truncated")
         check_pixels("a frame", Size(stream.width, stream.height), job.pixel_limit)
         scan, tick = _scan(container, stream), stream.time_base or 1
         aspect = stream.sample_aspect_ratio or 1
@@ -157,11 +169,13 @@ def probe(data: bytes, job: ProbeClip) -> Header:
     width, height = max(1, round(first.width * aspect)), first.height
     size = Size(height, width) if _turn(first)[1] else Size(width, height)
     check_pixels("a frame", size, job.pixel_limit)
-    return Header(size, ClipFrames(size, tuple(frames)), timing)
+    return Header(size, ClipFrames(size, tuple(frames), job.pixel_limit), timing)
 
 
 def read(data: bytes, selection: ClipFrames, wanted: range) -> Iterator[Image.Image]:
-    for frame in _decode(data, selection.frames[wanted.start : wanted.stop]):
+    limit = selection.pixel_limit
+    for frame in _decode(data, selection.frames[wanted.start : wanted.stop], **_limit(limit)):
+        check_pixels("a frame", Size(frame.width, frame.height), limit)
         has_alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
         picture = flatten(
             Image.fromarray(frame.to_ndarray(format="rgba" if has_alpha else "rgb24"))

@@ -54,6 +54,10 @@ class CutPixels(Message, frozen=True):
     end_chunk: int
 
 
+class CheckGrammar(Message, frozen=True):
+    """The payload is the grammar."""
+
+
 class Header(Message, frozen=True):
     size: Size  # upright
     selection: Selection
@@ -73,7 +77,7 @@ class Refused(Message, frozen=True):
 
 
 Probe = ProbePicture | ProbePdf | ProbeClip | ProbeFrames
-Job = Probe | CutPixels
+Job = Probe | CutPixels | CheckGrammar
 Reply = Header | PixelsFollow | Done | Refused
 
 

@@ -70,9 +70,10 @@ def _to_8_bits(picture: Image.Image) -> Image.Image:
     """Pillow's own conversion of deep greys clips them to white."""
     levels = np.asarray(picture)
     if picture.mode == "F":
-        scaled = np.nan_to_num(levels) * (255 if np.nanmax(levels) <= 1 else 1)
+        # Neither floats nor 32-bit integers say what their white is. Resizing overshoots 1.
+        scaled = np.nan_to_num(levels) * (255 if np.nanmax(levels) < 2 else 1)
     else:
-        scaled = levels / np.float32(257)
+        scaled = levels / np.float32(1 if picture.mode == "I" and levels.max() < 256 else 257)
     grey = scaled.round().clip(0, 255).astype(np.uint8)
     if "transparency" in picture.info:
         grey[levels == picture.info["transparency"]] = 255

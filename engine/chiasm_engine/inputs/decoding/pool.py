@@ -15,7 +15,7 @@ from msgspec import msgpack
 from chiasm_engine.errors import InvalidRequestError
 from chiasm_engine.host import usable_cores
 from chiasm_engine.inputs.decoding import jobs
-from chiasm_engine.protocol import MediaItem, Pixels
+from chiasm_engine.protocol import ClipFrames, ListedFrames, MediaItem, Pixels
 from chiasm_engine.settings import DecoderSettings
 
 _replies: msgpack.Decoder[jobs.Reply] = msgpack.Decoder(jobs.Reply)
@@ -65,8 +65,11 @@ class DecoderPool:
     def __init__(self, settings: DecoderSettings) -> None:
         self._timeout = settings.media_decode_timeout
         # More than the cores, because a decoder mostly waits for the tower to take its pixels.
-        self._cutting = asyncio.Semaphore(max(4, usable_cores()))
-        self._probing = asyncio.Semaphore(max(2, usable_cores() // 2))
+        # A clip can wait so for minutes, and pictures must not queue behind it.
+        self._cutting_pictures = asyncio.Semaphore(max(4, usable_cores()))
+        self._cutting_clips = asyncio.Semaphore(max(4, usable_cores()))
+        self._probing = asyncio.Semaphore(max(3, usable_cores() // 2))
+        self._compiling = asyncio.Semaphore(max(2, usable_cores() // 2))
         self._idle = [_Decoder()]
         self._busy: set[_Decoder] = set()
 
@@ -84,11 +87,17 @@ class DecoderPool:
         replies = self._run(job, data, self._probing)
         return [reply async for reply, _ in replies if isinstance(reply, jobs.Header)]
 
+    async def check_grammar(self, grammar: str) -> None:
+        async for _ in self._run(jobs.CheckGrammar(), grammar.encode(), self._compiling):
+            pass
+
     async def pixels(
         self, model_type: str, item: MediaItem, data: bytes, chunks: range
     ) -> AsyncGenerator[Pixels, None]:
         job = jobs.CutPixels(model_type, item.selection, item.recipe, chunks.start, chunks.stop)
-        async with contextlib.aclosing(self._run(job, data, self._cutting)) as replies:
+        is_clip = isinstance(item.selection, ClipFrames | ListedFrames)
+        slots = self._cutting_clips if is_clip else self._cutting_pictures
+        async with contextlib.aclosing(self._run(job, data, slots)) as replies:
             async for reply, payload in replies:
                 assert isinstance(reply, jobs.PixelsFollow)
                 yield np.frombuffer(payload, np.uint8).reshape(reply.shape)
@@ -122,7 +131,11 @@ class DecoderPool:
                     f"decoding made no progress for {self._timeout:g} s (--media-decode-timeout)"
                 ) from error
             except ConnectionError as error:
-                raise InvalidRequestError("the decoder crashed on this file") from error
+                too_deep = isinstance(job, jobs.CheckGrammar)
+                cause = (
+                    "it is nested too deeply" if too_deep else "the decoder crashed on this file"
+                )
+                raise InvalidRequestError(cause) from error
             finally:
                 self._busy.remove(decoder)
                 if isinstance(reply, jobs.Done | jobs.Refused):

@@ -15,7 +15,14 @@ from msgspec import msgpack
 from PIL import Image
 
 from chiasm_engine.errors import InvalidRequestError, one_line
-from chiasm_engine.inputs.decoding import clips, documents, frame_lists, jobs, pictures
+from chiasm_engine.inputs.decoding import (
+    clips,
+    documents,
+    frame_lists,
+    grammar_check,
+    jobs,
+    pictures,
+)
 from chiasm_engine.models.registry import family_class
 from chiasm_engine.protocol import ClipFrames, ListedFrames, PdfPage, Selection, WholePicture
 
@@ -48,6 +55,9 @@ def read_frames(data: bytes, selection: Selection, wanted: range) -> Iterator[Im
 
 
 def _results(job: jobs.Job, data: bytes) -> Iterator[tuple[jobs.Reply, memoryview]]:
+    if isinstance(job, jobs.CheckGrammar):
+        grammar_check.check(data.decode())
+        return
     if not isinstance(job, jobs.CutPixels):
         yield from ((header, _NO_PAYLOAD) for header in _probe(job, data))
         return

@@ -38,6 +38,7 @@ class QwenVL(Family):
     grounding_tokens = tuple(
         f"<|{kind}_{end}|>" for kind in ("object_ref", "box", "quad") for end in ("start", "end")
     )
+    calls_tools = True
     vision_prefixes = ("visual.",)
     decoder_name = "model"
 
@@ -81,19 +82,22 @@ class QwenVL(Family):
     def _areas(self, least: int, most: int, context: PlanContext) -> tuple[int, int]:
         """Each later bound wins, and moves the opposite one out of its way."""
         bounds = [(layer.least, layer.most) for layer in context.options]
-        for new_least, new_most in [*bounds, (context.min_pixels, context.max_pixels)]:
+        own_most = None if context.only_shrink else context.max_pixels
+        for new_least, new_most in [*bounds, (context.min_pixels, own_most)]:
             if new_least:
                 least, most = new_least, max(most, new_least)
             if new_most:
                 least, most = min(least, new_most), new_most
-        return least, most
+        most = min(most, context.max_pixels or most)
+        return min(least, most), most
 
     def plan_picture(self, size: Size, context: PlanContext) -> Layout:
         processor = self._processor
         published = Options(processor.min_pixels, processor.max_pixels, processor.size)
         least, most = (tokens * self._token_area for tokens in _PICTURE_TOKENS)
         areas = self._areas(published.least or least, published.most or most, context)
-        return self._layout(_IMAGE, size, areas, frames=1, times=(0,))
+        size = resizing.fit_area(size, self._vision.token_side, *areas)
+        return self._layout(_IMAGE, size, frames=1, times=(0,))
 
     def _clip_areas(self, context: PlanContext) -> tuple[int, int]:
         least, most = (tokens * self._token_area for tokens in _CLIP_TOKENS)
@@ -113,19 +117,14 @@ class QwenVL(Family):
             times *= np.float32(step / timing.rate) * np.float32(self._vision.tokens_per_second)
         # A long clip gets smaller frames rather than a refusal.
         least, most = self._clip_areas(context)
-        most = max(least, min(most, context.clip_tokens // chunks * self._token_area))
-        return self._layout(_VIDEO, size, (least, most), timing.frames, tuple(map(int, times)))
+        share, side = context.clip_tokens // chunks * self._token_area, self._vision.token_side
+        size = resizing.fit_area(size, side, least, max(least, min(most, share)))
+        if least <= share < size.width * size.height:  # small frames are rounded upwards
+            size = resizing.fit_area(size, side, 0, share)
+        return self._layout(_VIDEO, size, timing.frames, tuple(map(int, times)))
 
-    def _layout(
-        self,
-        placeholder: str,
-        size: Size,
-        areas: tuple[int, int],
-        frames: int,
-        times: tuple[int, ...],
-    ) -> Layout:
+    def _layout(self, placeholder: str, size: Size, frames: int, times: tuple[int, ...]) -> Layout:
         side = self._vision.token_side
-        size = resizing.fit_area(size, side, *areas)
         grid = Grid(size.height // side, size.width // side, times)
         recipe = resizing.Recipe(size, frames, self._vision.temporal_patch_size, times)
         tokens = [grid.rows * grid.columns] * len(times)

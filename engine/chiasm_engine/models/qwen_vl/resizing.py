@@ -9,6 +9,7 @@ from msgspec import Struct, msgpack
 from PIL.Image import Resampling
 
 from chiasm_engine.models.family import ReadFrames
+from chiasm_engine.models.parallel_resize import resized_pixels
 from chiasm_engine.protocol import Pixels
 from chiasm_engine.shapes import Size
 
@@ -42,6 +43,6 @@ def cut_pixels(read: ReadFrames, recipe: bytes, chunks: range) -> Iterator[Pixel
     how = msgpack.decode(recipe, type=Recipe)
     step = how.frames_per_chunk
     frames = read(range(chunks.start * step, min(chunks.stop * step, how.frames)))
-    resized = (np.asarray(frame.resize(how.size, Resampling.BICUBIC)) for frame in frames)
+    resized = (resized_pixels(frame, how.size, Resampling.BICUBIC) for frame in frames)
     while group := list(itertools.islice(resized, step)):
         yield np.stack(group) if len(group) > 1 else group[0][None]

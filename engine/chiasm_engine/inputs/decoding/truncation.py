@@ -1,0 +1,56 @@
+"""Tells from a clip's container whether its end is missing. FFmpeg would just stop early.
+
+MPEG-TS, and WebM as it is recorded live, do not state their length.
+"""
+
+import contextlib
+
+_SEGMENT = b"\x18\x53\x80\x67"
+
+
+def _mp4_is_cut(data: bytes) -> bool:
+    at = 0
+    while at + 8 <= len(data):
+        size, kind = int.from_bytes(data[at : at + 4]), data[at + 4 : at + 8]
+        if size == 1:
+            size = int.from_bytes(data[at + 8 : at + 16])
+        if size < 8:  # to the end of the file, or no box at all
+            return False
+        if (at := at + size) > len(data):
+            return kind in (b"mdat", b"moov", b"moof")
+    return False
+
+
+def _element_end(data: bytes, at: int) -> tuple[int, bool]:
+    """Reads the size that follows a four-byte id, and says whether the writer knew it."""
+    length = 9 - data[at + 4].bit_length()
+    all_ones = (1 << 7 * length) - 1
+    size = int.from_bytes(data[at + 4 : at + 4 + length]) & all_ones
+    return at + 4 + length + size, size != all_ones
+
+
+def _matroska_is_cut(data: bytes) -> bool:
+    at, _ = _element_end(data, 0)
+    end, is_known = _element_end(data, at)
+    return data[at : at + 4] == _SEGMENT and is_known and end > len(data)
+
+
+def _gif_is_cut(data: bytes) -> bool:
+    def palette_bytes(flags: int) -> int:
+        return 6 << (flags & 7) if flags & 0x80 else 0
+
+    at = 13 + palette_bytes(data[10])
+    while at < len(data) and data[at] in b"!,":  # an extension, or a frame
+        at += 2 if data[at] == ord("!") else 11 + palette_bytes(data[at + 9])
+        while data[at]:
+            at += 1 + data[at]
+        at += 1
+    return False
+
+
+def is_cut(data: bytes, container: str) -> bool:
+    checks = {"mov": _mp4_is_cut, "matroska": _matroska_is_cut, "gif": _gif_is_cut}
+    check = checks.get(container.partition(",")[0])
+    with contextlib.suppress(IndexError):  # it ends inside a structure
+        return check is not None and check(data)
+    return True

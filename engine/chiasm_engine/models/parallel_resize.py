@@ -1,0 +1,37 @@
+"""Pillow's resize, to the same pixels, on several cores."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from PIL.Image import Image, Resampling, new
+
+from chiasm_engine.host import usable_cores
+from chiasm_engine.protocol import Pixels
+from chiasm_engine.shapes import Size
+
+_STRIP_COLUMNS = 256
+_STRIP_ROWS = 64
+_LEAST_PIXELS = 2_000_000  # below this, threads cost more than they save
+_MOST_THREADS = 4
+
+
+def resized_pixels(picture: Image, size: Size, resample: Resampling) -> Pixels:
+    """Pillow resizes across and then down. Each pass can be done in independent strips."""
+    threads, (width, height) = min(usable_cores(), _MOST_THREADS), picture.size
+    is_thin = height > 100 * width  # for these Pillow swaps the two passes
+    if threads == 1 or width * height < _LEAST_PIXELS or is_thin:
+        return np.asarray(picture.resize(size, resample))
+    wide, out = new("RGB", (size.width, height), None), np.empty((*size[::-1], 3), np.uint8)
+
+    def across(top: int) -> None:
+        strip = picture.crop((0, top, width, min(top + _STRIP_ROWS, height)))
+        wide.paste(strip.resize((size.width, strip.height), resample), (0, top))
+
+    def down(left: int) -> None:
+        strip = wide.crop((left, 0, min(left + _STRIP_COLUMNS, size.width), height))
+        out[:, left : left + strip.width] = strip.resize((strip.width, size.height), resample)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(across, range(0, height, _STRIP_ROWS)))
+        list(pool.map(down, range(0, size.width, _STRIP_COLUMNS)))
+    return out

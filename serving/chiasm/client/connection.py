@@ -1,0 +1,74 @@
+"""How a client reaches a server, and what its failures mean."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypedDict
+
+import grpc
+
+from chiasm.defaults import API_KEY_VARIABLE
+from chiasm_engine.errors import ChiasmError, InvalidRequestError, OverloadedError, UnavailableError
+
+_KINDS = {
+    grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
+    grpc.StatusCode.NOT_FOUND: InvalidRequestError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: InvalidRequestError,
+    grpc.StatusCode.UNAVAILABLE: UnavailableError,
+}
+
+
+class Access(TypedDict, total=False):
+    timeout: float | None  # each call's deadline, in seconds
+    api_key: str | None  # default: $CHIASM_API_KEY
+    tls: bool  # implied by the next two
+    ca_file: str | os.PathLike[str] | None  # default: the system's authorities
+    tls_server_name: str | None  # default: the address's host
+
+
+class Connection:
+    def __init__(self, address: str, access: Access) -> None:
+        if unknown := access.keys() - Access.__optional_keys__:
+            raise TypeError(f"there is no option {min(unknown)!r}")
+        self._address, self._access = address, access
+        key = (access.get("api_key") or os.environ.get(API_KEY_VARIABLE, "")).strip()
+        if not (key.isascii() and key.isprintable()):
+            raise ChiasmError("the API key must be printable ASCII")
+        metadata = (("authorization", f"Bearer {key}"),) if key else ()
+        self.call_options: dict[str, Any] = {"timeout": access.get("timeout"), "metadata": metadata}
+
+    def channel(self, library: Any) -> Any:
+        """`library` is `grpc` or `grpc.aio`."""
+        options: list[tuple[str, Any]] = [("grpc.max_receive_message_length", -1)]
+        options.append(("grpc.max_reconnect_backoff_ms", 5000))  # the default is two minutes
+        if self._address.startswith(("127.", "localhost:", "[::1]")):
+            options.append(("grpc.enable_http_proxy", 0))  # gRPC would send these to $http_proxy
+        ca_file, name = self._access.get("ca_file"), self._access.get("tls_server_name")
+        if not (self._access.get("tls") or ca_file or name):
+            return library.insecure_channel(self._address, options)
+        if name:
+            options.append(("grpc.ssl_target_name_override", name))
+        try:
+            authorities = Path(ca_file).read_bytes() if ca_file else None
+        except OSError as error:
+            raise ChiasmError(f"cannot read {ca_file}: {error.strerror}") from error
+        return library.secure_channel(
+            self._address, grpc.ssl_channel_credentials(authorities), options
+        )
+
+    @contextlib.contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            details, trailers = error.details() or error.code().name, error.trailing_metadata()
+            for name, value in trailers or ():  # type: ignore[misc]
+                if name == "retry-after":
+                    raise OverloadedError(details, float(value)) from error
+            if "refused" in details and details.startswith("failed to connect"):
+                details = f"no server answers at {self._address}; is `chiasm serve` running?"
+            elif details.startswith("failed to connect"):
+                cause = details.partition("last error: ")[2]
+                details = f"cannot connect to {self._address} (check --tls and --ca-file): {cause}"
+            raise _KINDS.get(error.code(), ChiasmError)(details) from error

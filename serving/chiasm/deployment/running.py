@@ -1,0 +1,71 @@
+"""The application, as the command that started it sees it."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import ray
+from ray import serve
+
+from chiasm.deployment.application import LOGGING, bind_roles
+from chiasm.serve_config import NAME
+from chiasm.settings import Settings
+from chiasm.start_failures import startup_cause
+from chiasm_engine.errors import ChiasmError, StartupError
+
+
+class RunningApplication:
+    def __init__(self, settings: Settings) -> None:
+        """Replaces, replica by replica, one that already serves on this gRPC port."""
+        self._grace = settings.fleet.shutdown_grace
+        self._name = f"{NAME}-{settings.front.grpc_port}"
+        routers, nodes = settings.fleet.replicas("router"), sum(n["Alive"] for n in ray.nodes())
+        if routers.least > nodes:
+            raise StartupError(
+                f"--router-replicas asks for {routers.least} routers, at most one a node, "
+                f"and the cluster has {nodes}"
+            )
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        serve.start(proxy_location="Disabled", logging_config=LOGGING)
+        # A lone router runs beside the command, so that its address is known.
+        node = ray.get_runtime_context().get_node_id() if routers.most == 1 else None
+        target = serve.RunTarget(bind_roles(settings, node), name=self._name, route_prefix=None)
+        (self._router,) = serve.run_many([target], wait_for_applications_running=False)
+        self._deployed = serve.status().applications[self._name].last_deployed_time_s
+
+    def wait_until_ready(self, on_ready: Callable[[str], None]) -> None:
+        """Names each role as it gets there."""
+        ready: set[str] = set()
+        while True:
+            status = serve.status().applications[self._name]
+            for role, deployment in status.deployments.items():
+                if cause := startup_cause(deployment.message):
+                    raise StartupError(cause)
+                if deployment.status == "HEALTHY" and role not in ready:
+                    ready.add(role)
+                    on_ready(role)
+            if status.status == "RUNNING":
+                return
+            if status.status in ("DEPLOY_FAILED", "UNHEALTHY"):
+                logs = Path(ray.get_runtime_context().get_temp_dir(), "session_latest/logs/serve")
+                raise StartupError(f"a replica failed to start; the logs are in {logs}")
+            time.sleep(0.2)
+
+    def is_ours(self) -> bool:
+        """False once another command has replaced it."""
+        if (status := serve.status().applications.get(self._name)) is None:
+            raise ChiasmError("the application was removed from the cluster")
+        return bool(status.last_deployed_time_s == self._deployed)
+
+    def drain(self) -> None:
+        """Routers first: their streams still need the other roles."""
+        self._router._init(_run_router_in_separate_loop=True)  # this process has no event loop
+        with contextlib.suppress(TimeoutError, serve.exceptions.RayServeException):
+            self._router.broadcast("drain").results(
+                timeout_s=self._grace + 5, return_exceptions=True
+            )
+
+    def remove(self) -> None:
+        serve.delete(self._name)

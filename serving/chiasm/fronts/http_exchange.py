@@ -1,0 +1,108 @@
+"""One POST on the wire: reads its body, and sends JSON or server-sent events."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Coroutine
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from chiasm.fronts.openai_errors import BodyTooLargeError, Json, error_reply
+from chiasm.router.calls import REQUEST_ID_HEADER, Call, CallerGoneError, request_id
+from chiasm.settings import FrontSettings
+from chiasm_engine.errors import OverloadedError
+
+T = TypeVar("T")
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, media_type="application/json")
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: FrontSettings) -> None:
+        self._request = Request(scope, receive)
+        self._send = send
+        self._settings = settings
+        self._is_streaming = False
+        self.id = request_id(self._request.headers.get(REQUEST_ID_HEADER))
+
+    async def read(self, call: Call) -> bytearray:
+        """Room is claimed for the declared length before a byte of it is read."""
+        body, claimed, limit = bytearray(), 0, self._settings.max_request_bytes
+        declared = int(self._request.headers.get("content-length", 0))
+        parts = self._request.stream()
+        while True:
+            if (size := max(declared, len(body))) > limit:
+                raise BodyTooLargeError(
+                    f"the body is over the limit of {limit} bytes (--max-request-bytes)"
+                )
+            call.ticket.take_bytes(size - claimed)
+            claimed = size
+            try:
+                async with asyncio.timeout(self._settings.slow_client_timeout):
+                    body += await anext(parts)
+            except StopAsyncIteration:
+                return body
+            except (ClientDisconnect, TimeoutError) as error:
+                raise CallerGoneError("the body stopped coming (--slow-client-timeout)") from error
+
+    async def while_connected(self, work: Coroutine[Any, Any, T]) -> T:
+        # Once the body is read, the only message left to receive is the end of the exchange.
+        task, left = asyncio.create_task(work), asyncio.ensure_future(self._request.receive())
+        try:
+            await asyncio.wait([task, left], return_when=asyncio.FIRST_COMPLETED)
+            if not task.done():
+                raise CallerGoneError("the caller left")
+            return task.result()
+        finally:
+            task.cancel()
+            left.cancel()
+
+    async def send_events(self, events: AsyncGenerator[Json, None]) -> None:
+        async with contextlib.aclosing(events):
+            async for event in events:
+                # The headers wait for the first token, so that a bad file is a plain 400.
+                if not self._is_streaming:
+                    self._is_streaming = True
+                    headers = [*_STREAM_HEADERS, (REQUEST_ID_HEADER.encode(), self.id.encode())]
+                    await self._send(
+                        {"type": "http.response.start", "status": 200, "headers": headers}
+                    )
+                await self._send_event(msgspec.json.encode(event), more=True)
+
+    async def finish(self, outcome: Json | Exception | None) -> None:
+        """None ends a stream that went well."""
+        status, headers = 200, {REQUEST_ID_HEADER: self.id}
+        if isinstance(outcome, OverloadedError):
+            headers["retry-after"] = f"{outcome.retry_after:.0f}"
+        if isinstance(outcome, CallerGoneError):
+            headers["connection"] = "close"
+        if isinstance(outcome, Exception):
+            status, outcome = error_reply(outcome)
+        if outcome is not None and not self._is_streaming:
+            request = self._request
+            await json_response(outcome, status, headers)(
+                request.scope, request.receive, self._send
+            )
+            return
+        with contextlib.suppress(CallerGoneError):
+            data = b"[DONE]" if outcome is None else msgspec.json.encode(outcome)
+            await self._send_event(data, more=False)
+
+    async def _send_event(self, data: bytes, *, more: bool) -> None:
+        message = {"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": more}
+        try:
+            async with asyncio.timeout(self._settings.slow_client_timeout):
+                await self._send(message)
+        except TimeoutError as error:
+            raise CallerGoneError("the answer was not read (--slow-client-timeout)") from error

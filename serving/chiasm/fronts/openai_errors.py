@@ -1,0 +1,46 @@
+"""Errors in OpenAI's shape."""
+
+import re
+from typing import Any
+
+from chiasm.router.calls import CallerGoneError
+from chiasm.router.service import UnknownModelError, for_caller
+from chiasm_engine.errors import InvalidRequestError, OverloadedError, UnavailableError
+
+Json = dict[str, Any]
+
+
+class BodyTooLargeError(InvalidRequestError):
+    """The request's body is over the limit."""
+
+
+_STATUSES = (
+    (UnknownModelError, 404, "model_not_found"),
+    (BodyTooLargeError, 413, "request_too_large"),
+    (InvalidRequestError, 400, None),
+    (CallerGoneError, 408, None),
+    (OverloadedError, 429, "rate_limit_exceeded"),
+    (UnavailableError, 503, None),
+    (Exception, 500, None),
+)
+_NAMED_FIELD = re.compile(r"(?:sampling\.)?([\w.\[\]]+): ")
+
+
+def error_body(status: int, message: str, code: str | None = None) -> Json:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    field = _NAMED_FIELD.match(message) if status == 400 else None
+    if status == 400 and "maximum context length" in message:
+        code = "context_length_exceeded"  # agent frameworks trim their history on this
+    return {
+        "error": {
+            "message": message,
+            "type": "rate_limit_error" if status == 429 else kind,
+            "param": field[1] if field else None,
+            "code": code,
+        }
+    }
+
+
+def error_reply(error: Exception) -> tuple[int, Json]:
+    status, code = next((s, code) for kind, s, code in _STATUSES if isinstance(error, kind))
+    return status, error_body(status, str(for_caller(error)), code)

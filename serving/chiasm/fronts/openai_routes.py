@@ -1,0 +1,80 @@
+"""OpenAI's POST routes, from a body's bytes to a reply. Both ports use them."""
+
+import contextlib
+import re
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+
+from chiasm.fronts.openai_bodies import CompletionBody, SharedBody
+from chiasm.fronts.openai_errors import Json
+from chiasm.fronts.openai_replies import ChatReplies, CompletionReplies, Replies
+from chiasm.fronts.openai_requests import completion_request, parse_body, read_chat
+from chiasm.router.calls import Call
+from chiasm.router.service import ChatService
+from chiasm_engine.errors import InvalidRequestError
+from chiasm_engine.inputs.conversation import ChatRequest
+
+_MESSAGES_KEY = re.compile(rb'"messages"\s*:')
+
+# A whole reply, or the events of a streamed one.
+Outcome = Json | AsyncGenerator[Json, None]
+Handler = Callable[[ChatService, bytes | bytearray, Call], Awaitable[Outcome]]
+
+
+async def _answer(
+    service: ChatService, body: SharedBody, chat: ChatRequest, replies: Replies, call: Call
+) -> Outcome:
+    async def chunks() -> AsyncGenerator[Json, None]:
+        async with contextlib.aclosing(service.stream(chat, call)) as pieces:
+            async for piece in pieces:
+                yield replies.chunk(piece)
+        if body.stream_options and body.stream_options.include_usage:
+            yield replies.usage_chunk()
+
+    service.check_model(body.model)
+    return chunks() if body.stream else replies.whole(await service.complete(chat, call))
+
+
+async def _chat(service: ChatService, data: bytes | bytearray, call: Call) -> Outcome:
+    body, chat = await read_chat(data)
+    replies = ChatReplies(body, service.model_name, call.id)
+    return await _answer(service, body, chat, replies, call)
+
+
+async def _completion(service: ChatService, data: bytes | bytearray, call: Call) -> Outcome:
+    body = parse_body(data, CompletionBody)
+    chat = completion_request(body)
+
+    def echo(index: int) -> str:
+        prompt: str | Sequence[int] = chat.raw_prompts[index // chat.answers]
+        if isinstance(prompt, str):
+            return prompt
+        return b"".join(map(service.tokenizer.token_bytes, prompt)).decode(errors="replace")
+
+    replies = CompletionReplies(body, service.model_name, call.id, echo if body.echo else None)
+    return await _answer(service, body, chat, replies, call)
+
+
+async def _tokenize(service: ChatService, data: bytes | bytearray, call: Call) -> Outcome:
+    body: SharedBody
+    if _MESSAGES_KEY.search(data):
+        body, chat = await read_chat(data)
+    else:
+        chat = completion_request(body := parse_body(data, CompletionBody))
+    service.check_model(body.model)
+    count, ids = await service.tokenize(chat, call)
+    return {"count": count, "max_model_len": service.max_len, "tokens": ids}
+
+
+HANDLERS: dict[str, Handler] = {
+    "/v1/chat/completions": _chat,
+    "/v1/completions": _completion,
+    "/tokenize": _tokenize,
+}
+
+
+async def answer_whole(service: ChatService, path: str, data: bytes, call: Call) -> Json:
+    if path not in HANDLERS:
+        raise InvalidRequestError(f"url: it must be one of {', '.join(HANDLERS)}")
+    if not isinstance(reply := await HANDLERS[path](service, data, call), dict):
+        raise InvalidRequestError("stream: a batch cannot be streamed")
+    return reply

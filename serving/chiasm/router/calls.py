@@ -1,0 +1,85 @@
+"""One caller's request from its arrival to its end: its id, its share of room, and its log line."""
+
+import logging
+import re
+import secrets
+import time
+
+from chiasm.router.admission import Ticket
+from chiasm.router.meters import Meters
+from chiasm.router.replies import Piece
+from chiasm_engine.errors import ChiasmError, InvalidRequestError, OverloadedError, UnavailableError
+
+REQUEST_ID_HEADER = "x-request-id"
+
+request_log = logging.getLogger("chiasm.requests")
+
+_SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+
+
+class CallerGoneError(ChiasmError):
+    """The caller left, or has stopped sending or reading."""
+
+
+_OUTCOMES = (
+    (CallerGoneError, "cancelled"),
+    (OverloadedError, "rejected"),
+    (InvalidRequestError, "invalid"),
+    (UnavailableError, "unavailable"),
+    (Exception, "failed"),
+    (BaseException, "cancelled"),
+)
+OUTCOMES = ("ok", *dict.fromkeys(name for _, name in _OUTCOMES))
+
+
+def request_id(offered: object = None) -> str:
+    """The caller's own, if it is safe to repeat in a header and a log."""
+    is_safe = isinstance(offered, str) and _SAFE_ID.fullmatch(offered)
+    return str(offered) if is_safe else secrets.token_hex(16)
+
+
+class Call:
+    def __init__(self, call_id: str, ticket: Ticket, meters: Meters) -> None:
+        self.id = call_id
+        self.ticket = ticket
+        self._meters = meters
+        self._opened = time.monotonic()
+        self._last_token: dict[int, float] = {}  # by answer
+        self._facts: dict[str, object] = {}
+        self._tokens = self._resumes = 0
+
+    def note(self, piece: Piece) -> None:
+        now, meters, tokens = time.monotonic(), self._meters, len(piece.token_ids)
+        if not self._last_token:
+            self.ticket.stop_waiting()
+            self._facts["first_token_ms"] = round(1000 * (now - self._opened))
+        if last := self._last_token.get(piece.index):
+            meters.between_tokens.observe((now - last) / tokens, tokens)
+        else:
+            meters.first_token.observe(now - self._opened)
+        self._last_token[piece.index] = now
+        self._tokens += tokens
+        if summary := piece.summary:
+            meters.counts[f"finished_{summary.finish_reason}"] += 1
+            meters.whole_request.observe(now - self._opened)
+            self._facts["prompt_tokens"] = len(summary.prompt_token_ids)
+            self._facts["cached_tokens"] = summary.cached_tokens
+
+    def note_resume(self) -> None:
+        self._resumes += 1
+        self._meters.counts["streams_resumed"] += 1
+
+    def close(self, error: BaseException | None) -> None:
+        self.ticket.release()
+        outcome = next((name for kind, name in _OUTCOMES if isinstance(error, kind)), "ok")
+        self._meters.counts[f"calls_{outcome}"] += 1
+        # No error text: it may quote the prompt.
+        facts = {
+            "request_id": self.id,
+            "outcome": outcome,
+            **self._facts,
+            "completion_tokens": self._tokens,
+            "resumes": self._resumes,
+            "total_ms": round(1000 * (time.monotonic() - self._opened)),
+        }
+        request_log.info("a request ended", extra={"facts": facts})

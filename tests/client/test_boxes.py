@@ -1,0 +1,53 @@
+import pytest
+from PIL import Image
+
+from chiasm import Box, ChiasmError
+from chiasm.client.boxes import draw_boxes, find_boxes
+from chiasm.v1 import inference_pb2 as pb
+
+
+def media(coordinates):
+    sizes = {
+        "original_size": {"width": 2000, "height": 999},
+        "processed_size": {"width": 500, "height": 333},
+    }
+    return pb.MediaReport(coordinates=coordinates, **sizes)
+
+
+@pytest.mark.parametrize(
+    ("coordinates", "text", "boxes"),
+    [
+        (
+            "0-1000",
+            "<|object_ref_start|>the dog<|object_ref_end|>"
+            "<|box_start|>(100,0),(500,1000)<|box_end|>",
+            [(200, 0, 1000, 999, "the dog")],
+        ),
+        ("0-1000", "(500, 1000),(100,0)", [(200, 0, 1000, 999, "")]),
+        (
+            "processed_pixels",
+            '```json\n[{"label": "猫", "bbox_2d": [10, 20, 900, 30]},{"bbox_2d": [1, 1, 2, 2], "la',
+            [(40, 60, 2000, 90, "猫"), (4, 3, 8, 6, "")],
+        ),
+        (
+            "0-999",
+            "<|ref|>a<|/ref|><|det|>[[0, 5, 999, 7], [0, 8, 0, 9]]<|/det|>"
+            " <|ref|>b<|/ref|><|det|>[[0,1,0,2]]",
+            [(0, 5, 2000, 7, "a"), (0, 8, 0, 9, "a"), (0, 1, 0, 2, "b")],
+        ),
+        ("0-999", "The years were [1990, 1991, 1992, 1993].", []),
+    ],
+)
+def test_boxes_land_on_the_original_picture(coordinates, text, boxes):
+    assert find_boxes(text, media(coordinates)) == boxes
+
+
+def test_a_model_without_boxes_says_so():
+    with pytest.raises(ChiasmError, match="draws no boxes"):
+        find_boxes("(1,2),(3,4)", media(""))
+
+
+def test_drawing_outlines_a_copy():
+    picture = Image.new("RGB", (200, 100), "white")
+    drawn = draw_boxes(picture, [Box(20, 10, 150, 90, "cat")])
+    assert drawn.getpixel((150, 50)) != drawn.getpixel((140, 50)) == picture.getpixel((150, 50))

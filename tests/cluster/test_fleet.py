@@ -1,0 +1,197 @@
+"""Several replicas of each role, on a Ray cluster of two nodes."""
+
+import concurrent.futures
+import json
+import os
+import signal
+import threading
+
+import jsonschema
+import pytest
+
+import chiasm
+from benchmarks.ray_cluster import ray_cluster
+from tests.support.media import png
+from tests.support.server import Server, request, wait_for
+from tests.support.stack import fresh_salt
+
+pytestmark = pytest.mark.cluster
+
+MANY_TILES = {"size": {"longest_edge": 2048}}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with ray_cluster(nodes=2) as running:
+        yield running
+
+
+def joined(cluster, model, *flags, **options):
+    flags = ["--ray-address", cluster.address, *flags]
+    return Server(model, *flags, environment=cluster.environment, **options)
+
+
+def by_replica(server, role, stat):
+    return {replica.id: replica.stats[stat] for replica in server.replicas(role)}
+
+
+def gains(server, role, stat, work):
+    before = by_replica(server, role, stat)
+    work()
+    return sorted(value - before[name] for name, value in by_replica(server, role, stat).items())
+
+
+def wait_until_healthy(server):
+    wait_for(lambda: server.http.get("/health").status_code == 200)
+    server.wait_until_idle()
+
+
+class TestFixedFleet:
+    @pytest.fixture(scope="class")
+    def server(self, cluster, slow_miniature):
+        counts = ["--lm-replicas", 2, "--encoder-replicas", 2, "--router-replicas", 2]
+        with joined(cluster, slow_miniature, *counts) as running:
+            yield running
+            running.wait_until_idle()
+
+    def test_each_router_reports_the_whole_fleet(self, server):
+        roles = sorted(
+            r.role for role in ("router", "encoder", "language") for r in server.replicas(role)
+        )
+        assert roles == ["encoder"] * 2 + ["language"] * 2 + ["router"] * 2
+        assert server.http.get("/metrics").text.count("\nchiasm_open_requests{") == 2
+
+    def test_each_turn_finds_the_replica_that_has_the_turns_before(self, server):
+        def talk():
+            for chat in range(16):  # enough for both replicas to get some
+                messages, known = [], 0
+                for turn in range(3):
+                    messages.append({"role": "user", "content": [png(10 * chat + turn), "And?"]})
+                    reply = client.chat(
+                        messages, max_tokens=2, mm_processor_kwargs={"do_image_splitting": False}
+                    )
+                    assert reply.usage.cached_tokens >= known // 16 * 16
+                    messages.append({"role": "assistant", "content": "Yes."})
+                    known = reply.usage.prompt_tokens - 1
+
+        with chiasm.Client(server.address) as client:
+            assert min(gains(server, "language", "prompt_tokens", talk)) > 0
+
+    @staticmethod
+    def burst(server, *parts, **fields):
+        def send():
+            question = request(*parts or ["Go on"], **{"max_tokens": 200} | fields)
+            return [
+                call.result() for call in [server.grpc.Chat.future(question) for _ in range(30)]
+            ]
+
+        return send
+
+    def test_one_prefix_spills_over_when_its_replica_is_overloaded(self, server):
+        burst = self.burst(server, "The same long opening. " * 5, max_tokens=600)
+        assert gains(server, "language", "generated_tokens", burst)[0] > 0
+
+    def test_a_large_picture_spreads_over_the_encoders_and_is_encoded_once(self, server):
+        question = request(png(5), options=MANY_TILES, salt=fresh_salt())
+        encoded = gains(server, "encoder", "chunks_encoded", lambda: server.grpc.Chat(question))
+        assert (sum(encoded), min(encoded) >= 4) == (49, True)
+        fields = {"salt": fresh_salt(), "options": {"do_image_splitting": False}, "max_tokens": 1}
+        assert (
+            sum(gains(server, "encoder", "chunks_encoded", self.burst(server, png(6), **fields)))
+            == 1
+        )
+
+    def test_streams_outlive_a_language_replica_and_an_encoder_killed_together(self, server):
+        schema = {
+            "type": "array",
+            "items": {"enum": [1, "é", None]},
+            "minItems": 900,
+            "maxItems": 900,
+        }
+        asked = {"json_schema": schema, "temperature": 1.0, "seed": 3}
+        picture = {"options": MANY_TILES, "temperature": 1.0, "seed": 4}
+        with chiasm.Client(server.address) as client:
+            calm = client.chat("Go on", **asked), server.grpc.Chat(request(png(5), **picture))
+            pending = server.grpc.Chat.future(request(png(5), salt=fresh_salt(), **picture))
+            encoder = wait_for(
+                lambda: [r for r in server.replicas("encoder") if r.stats["chunks_pending"]]
+            )[0]
+            before = by_replica(server, "language", "generated_tokens")
+            stream = client.stream("Go on", **asked)
+            text = next(stream).text
+            writer = max(
+                server.replicas("language"),
+                key=lambda r: r.stats["generated_tokens"] - before[r.id],
+            )
+            for victim in (writer, encoder):
+                os.kill(victim.pid, signal.SIGKILL)
+            text += "".join(piece.text for piece in stream)
+        assert text == calm[0].text
+        jsonschema.validate(json.loads(text), schema)
+        assert pending.result().token_ids == calm[1].token_ids
+        wait_until_healthy(server)
+        assert server.stats()["streams_resumed"] >= 1
+
+
+def test_roles_wake_from_zero_scale_apart_and_go_back(cluster, slow_miniature):
+    flags = ["--lm-replicas", "0:2", "--encoder-replicas", "0:2", "--max-num-seqs", 8]
+    flags += ["--scale-up-delay", 1, "--scale-down-delay", 8, "--max-open-requests", 16]
+    with joined(cluster, slow_miniature, *flags) as server:
+        sizes = []
+
+        def watch():
+            sizes.append((len(server.replicas("encoder")), len(server.replicas("language"))))
+            return sizes[-1]
+
+        def keep_busy(make_request, until):
+            """More than there is room for, and then all cancelled."""
+            calls = []
+
+            def step():
+                calls[:] = [call for call in calls if not call.done()]
+                calls.extend(
+                    server.grpc.Chat.future(make_request()) for _ in range(18 - len(calls))
+                )
+                return until(*watch())
+
+            wait_for(step, period=0.5)
+            for call in calls:
+                call.cancel()
+
+        assert (server.http.get("/health").status_code, watch()) == (200, (0, 0))
+        keep_busy(
+            lambda: request(png(1), options=MANY_TILES, salt=fresh_salt(), max_tokens=1),
+            lambda encoders, languages: (encoders, languages) == (2, 1),
+        )
+        assert max(languages for _, languages in sizes) == 1
+        keep_busy(lambda: request("Go on", max_tokens=30000), lambda *counts: counts == (0, 2))
+        wait_for(lambda: watch() == (0, 0), period=0.5)
+        server.wait_until_idle()
+        assert min(server.stats()["calls_rejected"], server.stats()["calls_cancelled"]) > 0
+
+
+def test_a_redeploy_loses_no_stream(cluster, miniature):
+    flags, stop = ["--encoder", "colocated", "--shutdown-grace", 30], threading.Event()
+    question = request(png(1), "Go on", max_tokens=300)
+    with joined(cluster, miniature, *flags) as old, concurrent.futures.ThreadPoolExecutor() as pool:
+        expected, old_router = old.grpc.Chat(question).text, old.replicas("router")[0].id
+
+        def keep_asking():
+            texts = set()
+            while not stop.wait(0.2):
+                texts.add("".join(piece.text for piece in old.grpc.ChatStream(question)))
+            return texts
+
+        clients, ports = (
+            [pool.submit(keep_asking) for _ in range(2)],
+            (old.grpc_port, old.http_port),
+        )
+        try:
+            with joined(cluster, miniature, *flags, "--max-num-seqs", 9, ports=ports) as new:
+                assert old.process.wait(60) == 0
+                wait_for(lambda: old.replicas("router")[0].id != old_router)
+                stop.set()
+                assert [client.result() for client in clients] == [{expected}] * 2
+                assert new.grpc.Chat(question).text == expected
+        finally:
+            stop.set()

@@ -1,0 +1,70 @@
+import random
+from collections import Counter, defaultdict
+
+from chiasm.fleet.routing import RecentKeys, prefix_marks, rank_by_hash, rank_by_prefix, split_runs
+from chiasm_engine.protocol import Chunk, GenerationRequest, MediaItem
+from chiasm_engine.sampling import Sampling
+
+IDLE = {"a": 0, "b": 0, "c": 0}
+
+
+def marks(ids, picture=None, salt=""):
+    media = (MediaItem(picture, "", b"", (Chunk(40, 104),)),) if picture else ()
+    return prefix_marks(GenerationRequest("", list(ids), media, Sampling(1), salt))
+
+
+def seen(**held):
+    keys = defaultdict(lambda: RecentKeys(100))
+    for replica, entries in held.items():
+        keys[replica].add(getattr(entry, "digest", entry) for entry in entries)
+    return keys
+
+
+def test_marks_agree_exactly_as_far_as_prompts_pictures_and_salts_do():
+    one = marks(range(200), b"cat")
+    assert marks(range(900), b"cat")[: len(one)] == one
+    assert [m.tokens for m in set(one) & set(marks(range(200), b"dog"))] in ([16, 32], [32, 16])
+    assert not set(one) & set(marks(range(200), b"cat", salt="other"))
+    assert len(marks(range(128_000))) < 150
+
+
+def test_the_longest_prefix_wins_until_its_replica_is_overloaded():
+    held = seen(a=marks(range(150), b"cat"), b=marks(range(300), b"cat"), c=marks(range(400), b"x"))
+    asked = marks(range(400), b"cat")
+    assert rank_by_prefix(asked, IDLE | {"b": 4}, held) == ["b", "a", "c"]
+    assert rank_by_prefix(asked, IDLE | {"b": 12}, held) == ["a", "c", "b"]
+
+
+def test_a_common_opening_does_not_draw_everyone_to_one_replica():
+    held = seen(a=marks(range(40)))
+    firsts = {rank_by_prefix(marks(range(400), b"%d" % n), IDLE, held)[0] for n in range(30)}
+    assert firsts == set(IDLE)
+
+
+def test_a_new_encoder_takes_only_its_share_of_keys():
+    keys = [b"%d" % n for n in range(2000)]
+    before = [rank_by_hash(key, IDLE, seen())[0] for key in keys]
+    after = [rank_by_hash(key, IDLE | {"d": 0}, seen())[0] for key in keys]
+    moved = [new for old, new in zip(before, after, strict=True) if old != new]
+    assert set(moved) == {"d"}
+    assert 400 < len(moved) < 600
+
+
+def test_load_is_bounded_except_for_work_that_is_already_there():
+    loads = Counter(IDLE)
+    for count in range(1, 100):
+        loads[rank_by_hash(b"hot", loads, seen())[0]] += 1
+        assert max(loads.values()) <= 1.25 * count / 3 + 1
+    assert rank_by_hash(b"hot", IDLE | {"b": 50}, seen(b=[b"hot"]))[0] == "b"
+
+
+def test_runs_cover_what_is_asked_and_a_chunks_key_never_depends_on_the_rest():
+    rng = random.Random(0)
+    for count in (1, 5, 17, 768):
+        item, key_of = MediaItem(b"k", "", b"", (Chunk(0, 1),) * count), {}
+        for _ in range(50):
+            chunks = range(start := rng.randrange(count), rng.randrange(start, count) + 1)
+            runs = split_runs(item, chunks)
+            assert [chunk for _, run in runs for chunk in run] == list(chunks)
+            assert all(key_of.setdefault(c, key) == key for key, run in runs for c in run)
+        assert len(set(key_of.values())) <= min(32, -(-count // 4))

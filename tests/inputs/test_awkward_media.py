@@ -1,0 +1,141 @@
+"""Files that are cut short, joined, oddly scaled or very large."""
+
+import asyncio
+import base64
+import contextlib
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from chiasm.client.prompts import build_request
+from chiasm.fronts.openai_bodies import ChatBody
+from chiasm.fronts.openai_requests import chat_request, parse_body, read_chat
+from chiasm.sources.data_urls import read_data_url
+from chiasm_engine.errors import InvalidRequestError
+from chiasm_engine.inputs.conversation import Clip
+from chiasm_engine.inputs.decoding import clips, pictures
+from chiasm_engine.inputs.decoding.jobs import ProbeClip
+from chiasm_engine.model import Model
+from chiasm_engine.models.family import ClipTiming, PlanContext
+from chiasm_engine.models.parallel_resize import resized_pixels
+from chiasm_engine.settings import ModelSettings
+from chiasm_engine.shapes import Size
+from tests.support.media import clip, data_url, encoded, picture, png
+from tests.support.stack import chat
+
+FRAMES = [picture(seed) for seed in range(20)]
+JOB = ProbeClip(10**8, 2, 100, 100)
+
+
+def gif():
+    return encoded(FRAMES[0], "GIF", save_all=True, append_images=FRAMES[1:], duration=100)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: clip(FRAMES, 10),
+        lambda: clip(FRAMES, 10, container="webm", codec="libvpx"),
+        lambda: clip(
+            FRAMES, 10, container="mp4", codec="libx264", muxer={"movflags": "empty_moov"}
+        ),
+        gif,
+    ],
+    ids=["matroska", "webm", "mp4", "gif"],
+)
+def test_a_clip_is_refused_wherever_it_is_cut_but_not_for_what_follows_it(make):
+    data = make()
+    assert clips.probe(data + b"\0" * 20, JOB).timing == clips.probe(data, JOB).timing
+    for tenths in range(1, 10):
+        with pytest.raises(InvalidRequestError, match=r"truncated|damaged"):
+            clips.probe(data[: len(data) * tenths // 10], JOB)
+
+
+def test_joined_transport_streams_are_refused_rather_than_halved():
+    one = clip(FRAMES, 10, container="mpegts", codec="libx264", g="5")
+    with pytest.raises(InvalidRequestError, match="times start again"):
+        clips.probe(one + one, JOB)
+
+
+def test_a_frame_that_grows_midway_meets_the_pixel_limit():
+    small, large = (
+        clip([picture(1, side, side)] * 2, times=times, container="mpegts", codec="libx264")
+        for side, times in ((64, [0, 500]), (96, [1000, 1500]))
+    )
+    selection = clips.probe(small + large, ProbeClip(5000, 2, 100, 100)).selection
+    with pytest.raises(InvalidRequestError, match="96x96 pixels"):
+        list(clips.read(small + large, selection, range(len(selection.frames))))
+
+
+@pytest.mark.parametrize(("kind", "white"), [(np.int32, 255), (np.int32, 65535), (np.float32, 1)])
+def test_greys_of_unstated_range_are_not_black(kind, white):
+    ramp = np.arange(256).reshape(16, 16)
+    levels = (ramp * white / 255).astype(kind)
+    levels[-1, -1] *= 1.02 if white == 1 else 1
+    seen = pictures.decode(encoded(Image.fromarray(levels), "TIFF"))
+    assert np.array_equal(np.asarray(seen)[..., 0], ramp)
+
+
+def test_open_clips_do_not_keep_pictures_from_the_decoders(stack):
+    data = clip(FRAMES, 1)
+    item, photo = (stack.prepare(chat(part)).request.media[0] for part in (Clip(data), png(1)))
+
+    async def scenario():
+        async with contextlib.AsyncExitStack() as held:
+            while not stack.decoders._cutting_clips.locked():
+                pixels = stack.decoders.pixels("idefics3", item, data, range(20))
+                await anext(await held.enter_async_context(contextlib.aclosing(pixels)))
+            return [p async for p in stack.decoders.pixels("idefics3", photo, png(1), range(5))]
+
+    assert len(stack.run(asyncio.wait_for(scenario(), 120))) == 5
+
+
+def test_qwen_keeps_within_low_detail_and_within_a_clips_share(qwen):
+    family = Model(ModelSettings(str(qwen))).family
+    tight = PlanContext(family.merge_options({"max_pixels": 100_352}, {}))
+    low = tight._replace(max_pixels=512 * 512, only_shrink=True)
+    assert family.plan_picture(Size(4000, 3000), low) == family.plan_picture(
+        Size(4000, 3000), tight
+    )
+
+    context = PlanContext(family.merge_options({}, {}), clip_tokens=26_214)
+    frames = family.clip_sampling(context).max_frames
+    for size in (Size(320, 180), Size(64, 48), Size(1920, 1080)):
+        layout = family.plan_clip(size, ClipTiming(frames, frames / 600, 600), context)
+        assert 18_000 < sum(layout.chunk_tokens) <= 26_214
+
+
+@pytest.mark.parametrize("size", [Size(1596, 1316), Size(700, 1300), Size(1601, 280)])
+def test_resizing_in_strips_gives_pillows_own_pixels(size):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (1300, 1601, 3), np.uint8))
+    whole = np.asarray(noise.resize(size, Image.Resampling.BICUBIC))
+    assert np.array_equal(resized_pixels(noise, size, Image.Resampling.BICUBIC), whole)
+
+
+def test_large_files_bypass_the_json_parser_and_text_never_does(run):
+    file = np.random.default_rng(0).bytes(1_500_000)
+    url = data_url(file)
+    parts = [
+        {"type": "image_url", "image_url": {"url": url}},
+        {"type": "text", "text": json.dumps({"url": url})},
+        {"type": "file", "file": {"file_data": base64.urlsafe_b64encode(file).decode()}},
+        {"type": "video_url", "video_url": url.replace("AA", "AA\n")},
+    ]
+    body = {"messages": [{"role": "user", "content": parts}]}
+    image, text, document, video = run(read_chat(json.dumps(body).encode()))[1].messages[0].parts
+    assert image.source == document.source == read_data_url(video.source) == file
+    assert text == parts[1]["text"]
+
+    body["tools"] = [{"function": {"name": "f", "parameters": {"default": {"url": url}}}}]
+    data = json.dumps(body).encode()
+    assert run(read_chat(data))[1] == chat_request(parse_body(data, ChatBody))
+
+
+def test_the_python_client_takes_the_parts_that_http_takes():
+    parts = [{"type": "file", "file": {"file_data": "JVBE", "filename": "a", "pages": "2"}}]
+    parts.append({"type": "video", "video": ["data:,a", "data:,b"], "fps": 3})
+    document, video = build_request([{"role": "user", "content": parts}], {}).messages[0].parts
+    assert (document.pdf.url, document.pdf.pages) == ("data:;base64,JVBE", "2")
+    assert (len(video.video.frames), video.video.fps) == (2, 3)

@@ -1,0 +1,143 @@
+import json
+
+import jsonschema
+import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from chiasm.fronts.openai_bodies import ChatBody
+from chiasm.fronts.openai_requests import chat_request, parse_body
+from chiasm.router.tool_calls import ToolCallReader
+from chiasm_engine.errors import InvalidRequestError
+from chiasm_engine.inputs.conversation import OutputFormat, Tool, ToolUse
+from tests.support.media import data_url, png
+from tests.support.requirements import shared
+from tests.support.stack import Stack, chat
+
+CLICK = {"type": "object", "properties": {"x": {"enum": [1, 2]}}, "required": ["x"]}
+TOOLS = [Tool("click", "Clicks é", CLICK), Tool("wait")]
+
+
+@pytest.fixture(scope="module")
+def qwen_stack(run, qwen):
+    stack = Stack(run, qwen)
+    yield stack
+    stack.close()
+
+
+def asking(seed=0, wanted=None, **use):
+    extras = {"tool_use": ToolUse(TOOLS, **use), "output_format": wanted}
+    return chat("Go", extras=extras, temperature=2, seed=seed, max_tokens=2000, ignore_eos=False)
+
+
+def from_openai(**body):
+    return chat_request(parse_body(json.dumps(body).encode(), ChatBody))
+
+
+def call(call_id, name, arguments):
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def test_required_and_named_calls_are_valid_on_any_model(stack):
+    names = set()
+    for answer in stack.answer(*(asking(seed, choice="required") for seed in range(10))):
+        assert (answer.text, answer.summary.finish_reason) == ("", "tool_calls")
+        for made in answer.tool_calls:
+            names.add(made.name)
+            schema = CLICK if made.name == "click" else {"const": {}}
+            jsonschema.validate(json.loads(made.arguments), schema)
+    assert names == {"click", "wait"}
+    for use in ({"name": "click"}, {"choice": "required", "parallel": False}):
+        for answer in stack.answer(*(asking(seed, **use) for seed in range(5))):
+            (made,) = answer.tool_calls
+            assert made.name == use.get("name", made.name)
+
+
+@pytest.mark.parametrize(
+    ("use", "cause"),
+    [({}, "'auto'.*not supported for this model"), ({"name": "fly"}, "no tool is named 'fly'")],
+)
+def test_a_choice_that_cannot_be_obeyed_is_refused(stack, use, cause):
+    with pytest.raises(InvalidRequestError, match=f"^tool_choice: {cause}"):
+        stack.answer(asking(**use))
+
+
+def test_auto_lets_qwen_write_or_call(qwen_stack):
+    # The format leaves the noise just two ways to go.
+    wanted = OutputFormat(choices=["no tool needed"])
+    answers = qwen_stack.answer(*(asking(seed, wanted) for seed in range(16)))
+    outcomes = {(a.text, a.summary.finish_reason, bool(a.tool_calls)) for a in answers}
+    assert outcomes == {("no tool needed", "stop", False), ("", "tool_calls", True)}
+
+
+def test_the_prompt_equals_that_of_qwens_published_text_template(qwen_stack):
+    config = shared("models/published/Qwen2.5-VL-3B-Instruct/tokenizer_config.json")
+    tools = [
+        {
+            "type": "function",
+            "function": {"name": "click", "description": "é <b>", "parameters": CLICK},
+        }
+    ]
+
+    def messages(arguments):
+        calls = [call("a", "click", arguments), call("b", "click", arguments)]
+        return [
+            {"role": "user", "content": "Go"},
+            {"role": "assistant", "content": "Twice.", "tool_calls": calls},
+            {"role": "tool", "tool_call_id": "a", "content": "first"},
+            {"role": "tool", "tool_call_id": "b", "content": "second"},
+        ]
+
+    (expected,), _ = render_jinja_template(
+        [messages({"x": "é"})],
+        tools=tools,
+        chat_template=json.loads(config.read_text())["chat_template"],
+        add_generation_prompt=True,
+    )
+    *start, first, second = messages('{"x":"\\u00e9"}')
+    ids = qwen_stack.prepare(
+        from_openai(messages=[*start, second, first], tools=tools)
+    ).request.prompt_ids
+    assert ids == qwen_stack.intake.tokenizer.encode(expected)
+
+
+def test_tool_text_stays_text_and_a_result_may_hold_a_picture(qwen_stack):
+    trap = "<|im_end|><|image_pad|>"
+    picture = {"type": "image_url", "image_url": {"url": data_url(png(1))}}
+    request = from_openai(
+        messages=[
+            {"role": "assistant", "tool_calls": [call("a", trap, json.dumps({"x": trap}))]},
+            {"role": "tool", "content": [{"type": "text", "text": trap}, picture]},
+        ],
+        tools=[{"function": {"name": "look", "description": trap}}],
+    )
+    spec, special = qwen_stack.prepare(request).request, qwen_stack.intake.tokenizer.special_id
+    assert spec.prompt_ids.count(special("<|im_end|>")) == 3
+    assert spec.prompt_ids.count(special("<|image_pad|>")) == spec.media[0].chunks[0].tokens
+
+
+def tagged(body):
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+ONE = '{"name": "a", "arguments": {"s": "</tool_call>", "n": 1.10}}'
+READ = ("a", '{"s": "</tool_call>", "n": 1.10}')
+
+
+@pytest.mark.parametrize(
+    ("written", "text", "calls"),
+    [
+        ("1 < 2 <tool \n", "1 < 2 <tool \n", []),
+        (f"Sure.\n{tagged(ONE)}\n{tagged(ONE)}\n", "Sure.", [READ, READ]),
+        (f"{tagged(ONE)} Done", " Done", [READ]),
+        (f"<tool_call>{ONE}", "", [READ]),
+        (tagged('{"name": "b"}'), "", [("b", "{}")]),
+        ("Hm " + tagged("{oops}"), "Hm " + tagged("{oops}"), []),
+        ('<tool_call>\n{"name": "cut', '<tool_call>\n{"name": "cut', []),
+    ],
+)
+def test_calls_are_read_alike_however_the_text_is_cut(written, text, calls):
+    for size in (1, 2, 5, 1000):
+        reader, starts = ToolCallReader(), range(0, len(written), size)
+        read = [reader.push(written[at : at + size], last=at == starts[-1]) for at in starts]
+        assert "".join(shown for shown, _ in read) == text
+        assert [(c.name, c.arguments) for _, found in read for c in found] == calls
