@@ -3,6 +3,8 @@
 import hashlib
 from functools import cached_property
 
+import msgspec
+
 from chiasm_engine.checkpoint import Checkpoint, locate
 from chiasm_engine.errors import StartupError, UnavailableError
 from chiasm_engine.host import usable_memory
@@ -29,6 +31,10 @@ class Model:
             raise StartupError(
                 f"--max-model-len {self.max_len} is more than the model's context of {context}"
             )
+        # These open the same model in another process, without the network.
+        self.settings = msgspec.structs.replace(
+            settings, model=str(folder), revision=None, max_model_len=self.max_len
+        )
 
     @cached_property
     def fingerprint(self) -> str:

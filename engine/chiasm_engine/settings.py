@@ -37,6 +37,10 @@ class HardwareSettings(SettingsPart, frozen=True):
     tensor_parallel_size: Annotated[
         int, Meta(ge=1, description="Worker processes, a device each, in a language replica.")
     ] = 1
+    rank_timeout: Annotated[
+        float,
+        Meta(ge=1, description="Seconds without a heartbeat after which such a worker is lost."),
+    ] = 20.0
 
 
 class IntakeSettings(SettingsPart, frozen=True):

@@ -33,3 +33,19 @@ def unread_tensors(folder):
     for load in (load_decoder, load_tower):
         load(family, Weights(shapes, read, "auto"), _ShapesOnly())
     return unread
+
+
+def decoder_values(folder, group):
+    """How many of the checkpoint's values this rank of a group takes."""
+    shapes, counts = listed_shapes(folder), []
+
+    class Counted(Weights):
+        def _take(self, *arguments):
+            counts.append((tensor := super()._take(*arguments)).numel())
+            return tensor
+
+    def read(name):
+        return torch.empty(shapes[name], dtype=torch.bfloat16, device="meta")
+
+    load_decoder(family_of(folder), Counted(shapes, read, "auto"), _ShapesOnly(), group)
+    return sum(counts)

@@ -1,19 +1,18 @@
 """One worker, in the engine's own process."""
 
-from chiasm_engine.loading import load_decoder, open_weights
 from chiasm_engine.model import Model
 from chiasm_engine.platforms.cpu import CpuPlatform
 from chiasm_engine.protocol import Token
-from chiasm_engine.scheduler.limits import Limits
 from chiasm_engine.scheduler.plan import StepPlan
+from chiasm_engine.settings import LanguageSettings
 from chiasm_engine.worker.worker import Worker
 
 
 class LocalExecutor:
-    def __init__(self, model: Model, platform: CpuPlatform, limits: Limits, *, eager: bool) -> None:
+    def __init__(self, model: Model, platform: CpuPlatform, settings: LanguageSettings) -> None:
         self._platform = platform
-        decoder = load_decoder(model.family, open_weights(model), platform.kernels)
-        self._worker = Worker(decoder, platform, limits, eager=eager)
+        self._worker = Worker(model, platform, settings)
+        self.limits = self._worker.limits
 
     def start(self) -> None:
         self._platform.enter_thread()

@@ -1,4 +1,4 @@
-"""The decoder's two kinds of attention. Each adds its output to `residual`."""
+"""The decoder's two kinds of attention. Each adds the part of its rank's heads to `residual`."""
 
 import torch
 from torch import Tensor
@@ -6,12 +6,14 @@ from torch import Tensor
 from chiasm_engine.kernels.interface import KVCache, LatentInputs, PagedBatch, Rotation
 from chiasm_engine.layers.builder import LayerBuilder
 from chiasm_engine.shapes import DecoderShape, LatentShape
+from chiasm_engine.sharding import head_cuts
 
 
 class SelfAttention:
     def __init__(self, build: LayerBuilder, shape: DecoderShape) -> None:
-        self._kernels, self._heads = build.kernels, shape.heads
-        query, kv = shape.heads.query * shape.heads.dim, shape.heads.kv * shape.heads.dim
+        own, dim = head_cuts(shape.heads, build.group.rank, build.group.size), shape.heads.dim
+        self._kernels, self._heads = build.kernels, own.heads(dim)
+        query, kv = own.query.times(dim), own.kv.times(dim)
         outputs = {"q_proj": query, "k_proj": kv, "v_proj": kv}
         self._qkv = build.linear(outputs, shape.width, bias=shape.qkv_bias)
         self._out = build.linear({"o_proj": shape.width}, query)
@@ -20,7 +22,12 @@ class SelfAttention:
         return self._kernels.new_kv_cache(blocks, self._heads)
 
     def __call__(
-        self, x: Tensor, residual: Tensor, rotation: Rotation, cache: KVCache, batch: PagedBatch
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        rotation: Rotation,
+        cache: KVCache,
+        batch: PagedBatch,
     ) -> Tensor:
         mixed = self._kernels.paged_attention(self._qkv(x), self._heads, rotation, cache, batch)
         return self._out(mixed, residual=residual)
@@ -39,7 +46,7 @@ class LatentAttention:
     """
 
     def __init__(self, build: LayerBuilder, shape: DecoderShape, latent: LatentShape) -> None:
-        heads, plain, width = shape.heads.query, shape.heads.dim, shape.width
+        own, plain, width = build.group.cut(shape.heads.query), shape.heads.dim, shape.width
         rank, rope, value = latent
         self._kernels, self._cache_width, self._scale = (
             build.kernels,
@@ -47,27 +54,30 @@ class LatentAttention:
             (plain + rope) ** -0.5,
         )
 
-        queries = build.matrix("q_proj.weight", heads * (plain + rope), width).view(
-            heads, -1, width
-        )
+        queries = build.matrix("q_proj.weight", own.times(plain + rope), width)
+        queries = queries.view(own.size, -1, width)
         self._queries = build.linear_of(queries[:, :plain].flatten(0, 1))
         self._rope_queries = build.linear_of(_paired_by_halves(queries[:, plain:]))
         compress = build.matrix("kv_a_proj_with_mqa.weight", rank + rope, width)
         self._latents = build.linear_of(compress[:rank])
         self._rope_keys = build.linear_of(_paired_by_halves(compress[rank:]))
         self._norm = build.rms_norm("kv_a_layernorm", rank, shape.norm_epsilon)
-        expand = build.matrix("kv_b_proj.weight", heads * (plain + value), rank).view(
-            heads, -1, rank
-        )
+        expand = build.matrix("kv_b_proj.weight", own.times(plain + value), rank)
+        expand = expand.view(own.size, -1, rank)
         self._absorb = build.linear_by_head(expand[:, :plain].transpose(1, 2))
         self._expand = build.linear_by_head(expand[:, plain:])
-        self._out = build.linear({"o_proj": width}, heads * value)
+        self._out = build.linear({"o_proj": width}, own.times(value))
 
     def new_cache(self, blocks: int) -> KVCache:
         return self._kernels.new_latent_cache(blocks, self._cache_width)
 
     def __call__(
-        self, x: Tensor, residual: Tensor, rotation: Rotation, cache: KVCache, batch: PagedBatch
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        rotation: Rotation,
+        cache: KVCache,
+        batch: PagedBatch,
     ) -> Tensor:
         inputs = LatentInputs(
             self._absorb(self._queries(x)),

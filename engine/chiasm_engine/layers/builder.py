@@ -1,7 +1,7 @@
 """Makes the basic layers from named weights. A layer is a function from tensors to a tensor."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from chiasm_engine.kernels.interface import Activation, Kernels
+from chiasm_engine.layers.group import Group
 from chiasm_engine.layers.weights import Weights
+from chiasm_engine.sharding import Cut
 
 Norm = Callable[[Tensor], Tensor]
 
@@ -20,23 +22,26 @@ class Linear(Protocol):
 
 @dataclass(frozen=True)
 class LayerBuilder:
+    """A dimension that is given as a `Cut` is sharded: only that stretch of it is loaded."""
+
     weights: Weights
     kernels: Kernels
+    group: Group = field(default_factory=Group)
     prefix: str = ""
 
     def at(self, name: str) -> "LayerBuilder":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def matrix(self, name: str, *shape: int) -> Tensor:
+    def matrix(self, name: str, *shape: int | Cut) -> Tensor:
         return self.weights.matrix(self.prefix + name, *shape)
 
-    def floats(self, name: str, *shape: int) -> Tensor:
+    def floats(self, name: str, *shape: int | Cut) -> Tensor:
         return self.weights.floats(self.prefix + name, *shape)
 
     def linear(
         self,
-        outputs: Mapping[str, int],
-        inputs: int,
+        outputs: Mapping[str, int | Cut],
+        inputs: int | Cut,
         *,
         bias: bool = False,
         activation: Activation = Activation.IDENTITY,

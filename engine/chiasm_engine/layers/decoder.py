@@ -1,21 +1,22 @@
 """The language half of every family: a pre-norm decoder in the Llama layout."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from chiasm_engine.kernels.interface import Activation, KVCache, PagedBatch, Rotation
+from chiasm_engine.kernels.interface import KVCache, PagedBatch, Rotation
 from chiasm_engine.layers.attention import LatentAttention, SelfAttention
-from chiasm_engine.layers.builder import LayerBuilder, Linear
+from chiasm_engine.layers.builder import LayerBuilder
 from chiasm_engine.layers.mlp import GatedMlp, MixtureOfExperts
 from chiasm_engine.layers.rotary import Rotary
+from chiasm_engine.layers.vocabulary import Vocabulary
 from chiasm_engine.shapes import DecoderShape
 
 
 class DecoderLayer:
     def __init__(self, build: LayerBuilder, shape: DecoderShape, index: int) -> None:
         width, epsilon, experts = shape.width, shape.norm_epsilon, shape.experts
+        self._group = build.group
         attention, mlp = build.at("self_attn"), build.at("mlp")
         self._attention_norm = build.rms_norm("input_layernorm", width, epsilon)
         self.attention = (
@@ -31,29 +32,20 @@ class DecoderLayer:
         )
 
     def __call__(self, x: Tensor, rotation: Rotation, cache: KVCache, batch: PagedBatch) -> Tensor:
-        x = self.attention(self._attention_norm(x), x, rotation, cache, batch)
-        return self._mlp(self._mlp_norm(x), x)
+        group, normed = self._group, self._attention_norm(x)
+        x = group.sum(self.attention(normed, group.once(x), rotation, cache, batch))
+        return group.sum(self._mlp(self._mlp_norm(x), group.once(x)))
 
 
 class Decoder:
-    """`forward` and `logits` call nothing but kernels, so that platforms can capture them."""
+    """`forward` and `own_logits` call only kernels and sums, so platforms can capture them."""
 
     def __init__(self, build: LayerBuilder, shape: DecoderShape, body: str, head: str) -> None:
         self.shape = shape
         self.rotary = Rotary(shape.rope_dim, shape.rope_theta, shape.rope_sections)
-        trunk, kernels = build.at(body), build.kernels
+        trunk = build.at(body)
         # The largest tensors go first, while there is room for them and their copies.
-        table = trunk.matrix("embed_tokens.weight", shape.vocabulary, shape.width)
-        self.embed: Callable[[Tensor], Tensor]
-        if shape.tied_head:
-            build.weights.skip(f"{head}.weight")
-            packed = kernels.pack(table, None, Activation.IDENTITY)
-            self.embed = partial(kernels.weight_rows, packed)
-            self._head: Linear = partial(kernels.linear, matrix=packed)
-        else:
-            self.embed = partial(table.clone().index_select, 0)
-            self._head = build.linear({head: shape.vocabulary}, shape.width)
-        del table
+        self.vocabulary = Vocabulary(build, shape, f"{body}.embed_tokens", head)
         self._layers = [
             DecoderLayer(trunk.at(f"layers.{i}"), shape, i) for i in range(shape.layers)
         ]
@@ -69,5 +61,6 @@ class Decoder:
             x = layer(x, rotation, cache, batch)
         return x
 
-    def logits(self, x: Tensor) -> Tensor:
-        return self._head(self._norm(x))
+    def own_logits(self, x: Tensor) -> Tensor:
+        """For this rank's part of the vocabulary."""
+        return self.vocabulary.own_logits(self._norm(x))

@@ -1,4 +1,7 @@
-"""The decoder's two kinds of feed-forward layer. Each adds its output to `residual`."""
+"""The decoder's two kinds of feed-forward layer. Each adds its rank's part to `residual`.
+
+Ranks divide the inner width, of every expert too, so their loads are equal however tokens route.
+"""
 
 import torch
 from torch import Tensor
@@ -10,12 +13,13 @@ from chiasm_engine.shapes import ExpertsShape
 
 class GatedMlp:
     def __init__(self, build: LayerBuilder, width: int, inner: int) -> None:
+        own = build.group.cut(inner)
         self._up = build.linear(
-            {"gate_proj": inner, "up_proj": inner}, width, activation=Activation.SWIGLU
+            {"gate_proj": own, "up_proj": own}, width, activation=Activation.SWIGLU
         )
-        self._down = build.linear({"down_proj": width}, inner)
+        self._down = build.linear({"down_proj": width}, own)
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         return self._down(self._up(x), residual=residual)
 
 
@@ -24,20 +28,24 @@ class MixtureOfExperts:
         self._kernels, self._routing = build.kernels, shape.routing
         self._gate = build.linear({"gate": shape.total}, width)
         self._bias = self._shared = None
+        self._zeros = torch.zeros(width)
         if shape.choice_bias:
             self._bias = build.floats("gate.e_score_correction_bias", shape.total)
         if shape.shared_width:
             self._shared = GatedMlp(build.at("shared_experts"), width, shape.shared_width)
 
         experts = [build.at(f"experts.{i}") for i in range(shape.total)]
+        own = build.group.cut(shape.width)
         halves = ("gate_proj.weight", "up_proj.weight")
-        ups = (torch.cat([e.matrix(half, shape.width, width) for half in halves]) for e in experts)
-        downs = (expert.matrix("down_proj.weight", width, shape.width) for expert in experts)
+        ups = (torch.cat([e.matrix(half, own, width) for half in halves]) for e in experts)
+        downs = (expert.matrix("down_proj.weight", width, own) for expert in experts)
         self._up = build.kernels.pack_groups(ups, shape.total, Activation.SWIGLU)
         self._down = build.kernels.pack_groups(downs, shape.total, Activation.IDENTITY)
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         if self._shared:
             residual = self._shared(x, residual)
+        elif residual is None:  # zeros, made by a kernel so that the step can be recorded
+            residual = self._kernels.rms_norm(x, self._zeros, 1.0)
         routes = self._kernels.route(self._gate(x), self._bias, self._routing)
         return self._kernels.experts(x, routes, self._up, self._down, residual)

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from chiasm_engine.errors import StartupError
+from chiasm_engine.sharding import Cut
 
 _MOST_MAPPED_BYTES = 32 << 20
 _STORED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -54,27 +55,27 @@ class Weights:
         files = _Files(paths, rename)
         return cls(files.places, files.read, dtype)
 
-    def matrix(self, name: str, *shape: int) -> Tensor:
+    def matrix(self, name: str, *shape: int | Cut) -> Tensor:
         """In the type to keep it in. It may map the file, so callers keep only copies."""
         tensor = self._take(name, shape)
         return tensor.to(self._rounded_type or tensor.dtype)
 
-    def floats(self, name: str, *shape: int) -> Tensor:
+    def floats(self, name: str, *shape: int | Cut) -> Tensor:
         return self._take(name, shape).to(torch.float32, copy=True)
 
-    def _take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _take(self, name: str, shape: tuple[int | Cut, ...]) -> Tensor:
+        """A view of the mapped file, so that what lies outside the cuts is never read."""
         if name not in self._names:
             raise StartupError(f"the checkpoint has no tensor {name}")
         self._unused.discard(name)
-        tensor = self._read(name)
-        if tensor.shape != shape:
+        tensor, cuts = self._read(name), [Cut.of(dimension) for dimension in shape]
+        if list(tensor.shape) != (whole := [cut.whole for cut in cuts]):
             raise StartupError(
-                f"the tensor {name} has shape {list(tensor.shape)}, "
-                f"but config.json implies {list(shape)}"
+                f"the tensor {name} has shape {list(tensor.shape)}, but config.json implies {whole}"
             )
         if tensor.dtype not in _STORED_TYPES:
             raise StartupError(f"the tensor {name} has the unsupported type {tensor.dtype}")
-        return tensor
+        return tensor[tuple(slice(cut.start, cut.stop) for cut in cuts)]
 
     def skip(self, prefix: str) -> None:
         """Declares tensors that checkpoints store but the model does not use."""

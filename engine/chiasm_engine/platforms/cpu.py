@@ -14,6 +14,8 @@ from chiasm_engine.kernels.interface import Kernels
 from chiasm_engine.kernels.native.library import MISSING_WARNING, best_library
 from chiasm_engine.kernels.native.ops import NativeKernels
 from chiasm_engine.kernels.reference import ReferenceKernels
+from chiasm_engine.layers.group import Group
+from chiasm_engine.platforms.collectives import ProcessGroup
 
 Step = Callable[[], Tensor]
 
@@ -39,13 +41,20 @@ class CpuPlatform:
             warnings.warn(MISSING_WARNING, RuntimeWarning, stacklevel=2)
             kernels = ReferenceKernels()
         self.kernels: Kernels = kernels
+        self.group = Group()
+
+    def join(self, meeting_file: str, rank: int, ranks: int) -> None:
+        self.group = ProcessGroup("gloo", torch.device("cpu"), meeting_file, rank, ranks)
 
     def enter_thread(self) -> None:
         """Called by each thread that will run the model: torch keeps these settings by thread."""
         torch.set_grad_enabled(False)
         # Beside the native pool, torch's threads would only spin on cores that are in use.
-        torch.set_num_threads(1 if isinstance(self.kernels, NativeKernels) else usable_cores())
+        own_cores = max(1, usable_cores() // self.group.size)
+        torch.set_num_threads(1 if isinstance(self.kernels, NativeKernels) else own_cores)
 
     def capture(self, step: Step) -> Step:
         """A faster `step`, which reads the same input buffers each time that it is called."""
-        return self.kernels.capture(step) if isinstance(self.kernels, NativeKernels) else step
+        if isinstance(self.kernels, NativeKernels) and self.group.size == 1:
+            return self.kernels.capture(step)
+        return step

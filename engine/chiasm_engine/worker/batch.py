@@ -49,7 +49,7 @@ class BatchBuffers:
         cos, sin = self._decoder.rotary(torch.from_numpy(self._positions[:row]))
         self._rotation[0, :row], self._rotation[1, :row] = cos, sin
 
-        self._hidden[:row] = self._decoder.embed(torch.from_numpy(self._token_ids[:row]))
+        self._hidden[:row] = self._decoder.vocabulary.embed(torch.from_numpy(self._token_ids[:row]))
         # By position and never by token id, so a placeholder that the model emits is harmless.
         for overlay in plan.overlays:
             rows = slice(overlay.row, overlay.row + len(overlay.embeddings))

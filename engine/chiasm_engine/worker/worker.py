@@ -1,31 +1,40 @@
 """The language half of a model on one device."""
 
 import itertools
+from collections.abc import Mapping
 from functools import partial
 
 from torch import Tensor
 
-from chiasm_engine.layers.decoder import Decoder
+from chiasm_engine.loading import load_decoder, open_weights
+from chiasm_engine.model import Model
 from chiasm_engine.platforms.cpu import CpuPlatform, Step
 from chiasm_engine.protocol import Token
-from chiasm_engine.scheduler.limits import Limits
+from chiasm_engine.scheduler.limits import limits_for
 from chiasm_engine.scheduler.plan import StepPlan
+from chiasm_engine.settings import LanguageSettings
 from chiasm_engine.worker.batch import BatchBuffers
 from chiasm_engine.worker.sampler import sample
 from chiasm_engine.worker.sequence import SequenceState
 
 
 class Worker:
-    def __init__(
-        self, decoder: Decoder, platform: CpuPlatform, limits: Limits, *, eager: bool = False
-    ) -> None:
-        self._decoder = decoder
+    def __init__(self, model: Model, platform: CpuPlatform, settings: LanguageSettings) -> None:
+        family, group = model.family, platform.group
+        self.limits = limits_for(settings, family.decoder_shape, model.max_len)
+        self._decoder = load_decoder(family, open_weights(model), platform.kernels, group)
         self._platform = platform
-        self._eager = eager
-        self._caches = decoder.new_caches(limits.blocks)
-        self._buffers = BatchBuffers(decoder, limits)
+        self._eager = settings.enforce_eager
+        self._caches = self._decoder.new_caches(self.limits.blocks)
+        self._buffers = BatchBuffers(self._decoder, self.limits)
         self._states: dict[int, SequenceState] = {}
         self._graphs: dict[int, Step] = {}
+
+    def accept(self, sampled: Mapping[int, int]) -> None:
+        """Only rank 0 samples, so that the ranks cannot disagree. This tells the others."""
+        if self._platform.group.rank:
+            for request, token_id in sampled.items():
+                self._states[request].append(token_id)
 
     def execute(self, plan: StepPlan) -> dict[int, Token | None]:
         """The next token of each request that caught up; None if its logits are not finite."""
@@ -48,7 +57,10 @@ class Worker:
             if not sampling:
                 return {}
             ends = list(itertools.accumulate(span.end - span.start for span in plan.spans))
-            logits = self._decoder.logits(hidden[[ends[i] - 1 for i in sampling]])
+            logits = self._decoder.own_logits(hidden[[ends[i] - 1 for i in sampling]])
+        logits = self._decoder.vocabulary.all_logits(logits)
+        if self._platform.group.rank:
+            return {}
 
         tokens = sample(self._platform.kernels, logits, [states[i] for i in sampling])
         for index, token in zip(sampling, tokens, strict=True):
@@ -61,7 +73,7 @@ class Worker:
         return self._decoder.forward(hidden, rotation, self._caches, batch)
 
     def _decode(self, sequences: int) -> Tensor:
-        return self._decoder.logits(self._forward(sequences, sequences))
+        return self._decoder.own_logits(self._forward(sequences, sequences))
 
     def _graph(self, sequences: int) -> Step:
         # On the CPU a capture costs a few milliseconds and padding costs arithmetic, so every

@@ -1,0 +1,100 @@
+"""What an engine and its ranks say to each other: typed MessagePack, with arrays as raw bytes."""
+
+import struct
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from msgspec import Struct, msgpack
+
+from chiasm_engine.executor.ring import Ring
+from chiasm_engine.protocol import Token
+from chiasm_engine.scheduler.limits import Limits
+from chiasm_engine.scheduler.plan import StepPlan
+from chiasm_engine.settings import HardwareSettings, LanguageSettings, ModelSettings
+
+T = TypeVar("T")
+
+BEAT_SECONDS = 0.25
+LONGEST_REPORT = 4096
+_HEADER = struct.Struct("Q")  # the length of the MessagePack, after which the arrays follow
+_ALIGNMENT = 8
+
+
+class Seat(Struct, frozen=True):
+    """A rank's command line: its place, and the file descriptors that it inherits."""
+
+    rank: int
+    parent_pid: int
+    lifeline: int
+    commands: Ring
+    replies: Ring
+    meeting_file: int  # where torch.distributed's ranks find each other
+    core_board: int
+
+
+class Assignment(Struct, frozen=True):
+    """The first command."""
+
+    model: ModelSettings
+    hardware: HardwareSettings
+    language: LanguageSettings
+
+
+class Step(Struct, frozen=True, array_like=True):
+    """Every later command."""
+
+    sampled: dict[int, int]  # by rank 0 in the step before
+    plan: StepPlan
+
+
+Reply = dict[int, Token | None]
+
+
+class Beat(Struct, frozen=True, tag=True):
+    pass
+
+
+class Ready(Struct, frozen=True, tag=True):
+    limits: Limits
+
+
+class Failed(Struct, frozen=True, tag=True):
+    cause: str
+
+
+# Each rank sends these over a socket of its own, whose closing says that it is gone.
+Report = Beat | Ready | Failed
+
+
+class Codec(Generic[T]):
+    """For one thread at a time."""
+
+    def __init__(self, kind: Any) -> None:
+        self._encoder = msgpack.Encoder(enc_hook=self._set_aside)
+        self._decoder = msgpack.Decoder(kind, dec_hook=self._next_array)
+        self._arrays: list[memoryview] = []
+        self._unread = memoryview(b"")
+
+    def encode(self, message: T) -> list[bytes | memoryview]:
+        text = self._encoder.encode(message)
+        arrays, self._arrays = self._arrays, []
+        return [_HEADER.pack(len(text)) + text + bytes(-len(text) % _ALIGNMENT), *arrays]
+
+    def decode(self, data: bytearray) -> T:
+        """Arrays are views of `data`."""
+        end = _HEADER.size + _HEADER.unpack_from(data)[0]
+        view = memoryview(data)
+        self._unread = view[end + -end % _ALIGNMENT :]
+        message: T = self._decoder.decode(view[_HEADER.size : end])
+        return message
+
+    def _set_aside(self, array: Any) -> tuple[int, ...]:
+        if not isinstance(array, np.ndarray) or array.dtype != np.float32:
+            raise NotImplementedError(f"cannot send a {type(array).__name__} to a rank")
+        self._arrays.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return array.shape
+
+    def _next_array(self, _: Any, shape: list[int]) -> Any:
+        array = np.ndarray(shape, np.float32, self._unread)
+        self._unread = self._unread[array.nbytes :]
+        return array

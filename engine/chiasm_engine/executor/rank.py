@@ -1,0 +1,90 @@
+"""A rank's process: runs the steps that its parent broadcasts, for as long as the parent lives."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from msgspec import json, msgpack
+
+from chiasm_engine.errors import StartupError, one_line
+from chiasm_engine.executor import messages
+from chiasm_engine.executor.messages import Assignment, Codec, Reply, Seat, Step
+from chiasm_engine.executor.ring import RingReader, RingWriter
+from chiasm_engine.model import Model
+
+
+class _Lifeline:
+    """Its thread beats and watches while the main one is deep in a kernel or a collective."""
+
+    def __init__(self, seat: Seat) -> None:
+        self._parent_pid = seat.parent_pid
+        self._socket = socket.socket(fileno=seat.lifeline)
+        threading.Thread(target=self._beat, name="chiasm-lifeline", daemon=True).start()
+
+    def report(self, report: messages.Report) -> None:
+        try:
+            self._socket.send(msgpack.encode(report))
+        except OSError:
+            os._exit(1)
+
+    def watch_parent(self) -> None:
+        # Not by the socket alone: a fork of the parent may hold its end open.
+        if os.getppid() != self._parent_pid:
+            os._exit(1)
+
+    def _beat(self) -> NoReturn:
+        beat, pause = msgpack.encode(messages.Beat()), threading.Event()
+        while True:
+            self.watch_parent()
+            with contextlib.suppress(OSError):  # a parent that is suspended reads nothing
+                self._socket.send(beat, socket.MSG_DONTWAIT)
+            pause.wait(messages.BEAT_SECONDS)
+
+
+def _serve(seat: Seat, lifeline: _Lifeline) -> NoReturn:
+    # Only now, with the lifeline in place, because torch takes seconds to load.
+    from chiasm_engine.platforms.cpu import CpuPlatform
+    from chiasm_engine.worker.worker import Worker
+
+    commands = RingReader(seat.commands, seat.rank, lifeline.watch_parent)
+    replies = RingWriter(seat.replies, lifeline.watch_parent)
+    job = Codec[Assignment](Assignment).decode(commands.receive())
+    platform = CpuPlatform(Path(f"/proc/self/fd/{seat.core_board}"))
+    platform.join(f"/proc/self/fd/{seat.meeting_file}", seat.rank, seat.commands.readers)
+    platform.enter_thread()
+    worker = Worker(Model(job.model), platform, job.language)
+    lifeline.report(messages.Ready(worker.limits))
+
+    steps, tokens = Codec[Step](Step), Codec[Reply](Reply)
+    while True:
+        step = steps.decode(commands.receive())
+        worker.accept(step.sampled)
+        sampled = worker.execute(step.plan)
+        if seat.rank == 0:
+            replies.send(tokens.encode(sampled))
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    seat = json.decode(sys.argv[1], type=Seat)
+    lifeline = _Lifeline(seat)
+    try:
+        _serve(seat, lifeline)
+    except BaseException as error:
+        cause = one_line(error)
+        if not isinstance(error, StartupError):
+            lifeline.watch_parent()  # an orphan's broken collective is no news
+            traceback.print_exc()
+            cause = f"{type(error).__name__}: {cause}"
+        lifeline.report(messages.Failed(cause[: messages.LONGEST_REPORT // 5]))
+    os._exit(1)  # an orderly exit could wait for the other ranks
+
+
+if __name__ == "__main__":
+    main()

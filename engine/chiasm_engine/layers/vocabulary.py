@@ -1,0 +1,37 @@
+"""The embedding table and the head. Each rank holds the rows of its own token ids."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+from chiasm_engine.kernels.interface import Activation
+from chiasm_engine.layers.builder import LayerBuilder, Linear
+from chiasm_engine.shapes import DecoderShape
+
+
+class Vocabulary:
+    def __init__(self, build: LayerBuilder, shape: DecoderShape, table: str, head: str) -> None:
+        self._group, kernels = build.group, build.kernels
+        self._own = build.group.cut(shape.vocabulary)
+        rows = build.matrix(f"{table}.weight", self._own, shape.width)
+        self._look_up: Callable[[Tensor], Tensor]
+        if shape.tied_head:
+            build.weights.skip(f"{head}.weight")
+            packed = kernels.pack(rows, None, Activation.IDENTITY)
+            self._look_up = partial(kernels.weight_rows, packed)
+            self.own_logits: Linear = partial(kernels.linear, matrix=packed)
+        else:
+            self._look_up = partial(rows.clone().index_select, 0)
+            self.own_logits = build.linear({head: self._own}, shape.width)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        if self._group.size == 1:
+            return self._look_up(token_ids)
+        places = token_ids - self._own.start
+        nearest = places.clamp(0, self._own.size - 1)
+        rows = self._look_up(nearest).masked_fill((nearest != places)[:, None], 0)
+        return self._group.sum(rows)
+
+    def all_logits(self, own_logits: Tensor) -> Tensor:
+        return self._group.join(own_logits, self._own.whole)

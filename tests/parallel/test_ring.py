@@ -1,0 +1,105 @@
+"""The broadcast ring and its encoding, between real processes."""
+
+import hashlib
+import os
+import random
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from chiasm_engine.executor.messages import Codec, Step
+from chiasm_engine.executor.ring import Ring, RingReader, RingWriter
+from chiasm_engine.protocol import Grid
+from chiasm_engine.sampling import Sampling
+from chiasm_engine.scheduler.plan import Admission, Overlay, Span, StepPlan
+
+SLOTS, SLOT_BYTES, ROOM = 3, 256, 248
+READER = """
+import hashlib, random, sys, time
+from chiasm_engine.executor.ring import Ring, RingReader
+index, messages, *ring = map(int, sys.argv[1:])
+reader, rng = RingReader(Ring(*ring), index, lambda: None), random.Random(index)
+digest = hashlib.sha256()
+for _ in range(messages):
+    digest.update(hashlib.sha256(reader.receive()).digest())
+    if rng.random() < 0.02 * index:  # the first never pauses, and the last falls far behind
+        time.sleep(rng.random() * 0.003)
+print(digest.hexdigest())
+"""
+
+
+@pytest.fixture
+def new_ring():
+    rings = []
+
+    def create(readers):
+        rings.append(Ring.create(readers, SLOTS, SLOT_BYTES))
+        return rings[-1]
+
+    yield create
+    for ring in rings:
+        os.close(ring.descriptor)
+
+
+def test_nothing_is_lost_torn_or_reordered(new_ring):
+    ring, rng, messages = new_ring(3), random.Random(0), 4000
+    readers = [
+        subprocess.Popen(
+            [sys.executable, "-c", READER, *map(str, (index, messages, *ring))],
+            pass_fds=[ring.descriptor],
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for index in range(ring.readers)
+    ]
+
+    def watch():
+        assert all(reader.poll() in (None, 0) for reader in readers)
+
+    writer, digest = RingWriter(ring, watch), hashlib.sha256()
+    edges = [0, 1, ROOM - 1, ROOM, ROOM + 1, SLOTS * ROOM, SLOTS * ROOM + 1, 20 * ROOM]
+    try:
+        for _ in range(messages):
+            size = rng.choice(edges) if rng.random() < 0.3 else rng.randrange(2 * ROOM)
+            data, cuts = rng.randbytes(size), sorted(rng.choices(range(size + 1), k=2))
+            writer.send([data[: cuts[0]], memoryview(data)[cuts[0] : cuts[1]], data[cuts[1] :]])
+            digest.update(hashlib.sha256(data).digest())
+        outputs = [reader.communicate(timeout=60)[0].strip() for reader in readers]
+    finally:
+        for reader in readers:
+            reader.kill()
+    assert outputs == [digest.hexdigest()] * 3
+
+
+def test_both_ends_watch_their_peers_while_they_wait(new_ring):
+    def lost_at_second_look():
+        looks = iter([None])
+        return lambda: next(looks)
+
+    with pytest.raises(StopIteration):
+        RingReader(new_ring(1), 0, lost_at_second_look()).receive()
+    with pytest.raises(StopIteration):
+        RingWriter(new_ring(1), lost_at_second_look()).send([bytes(SLOTS * ROOM + 1)])
+
+
+def test_a_step_arrives_whole_with_its_embeddings_written_once(new_ring):
+    rows = np.random.default_rng(0).random((40, 33), np.float32)
+    sampling = Sampling(5, seed=-3, logit_bias={7: 1.5}, stop_token_ids=frozenset({2}))
+    admission = Admission(4, [1, 2, 3], 3, sampling, [(1, Grid(2, 3, (0, 5)))])
+    spans, overlays = [Span(4, 0, 3, [9], b"\x05")], [Overlay(0, rows[:7]), Overlay(9, rows[7::2])]
+    parts = Codec(Step).encode(Step({1: 8}, StepPlan([2], [admission], spans, overlays, 3)))
+    assert sum(map(len, parts)) < sum(o.embeddings.nbytes for o in overlays) + 400
+
+    ring = new_ring(1)
+    sender = threading.Thread(target=RingWriter(ring, lambda: None).send, args=[parts], daemon=True)
+    sender.start()
+    step = Codec(Step).decode(RingReader(ring, 0, lambda: None).receive())
+    plan = step.plan
+    assert (step.sampled, plan.retired, plan.admitted) == ({1: 8}, [2], [admission])
+    assert (plan.spans, plan.tokens) == (spans, 3)
+    for got, sent in zip(plan.overlays, overlays, strict=True):
+        assert got.row == sent.row
+        assert np.array_equal(got.embeddings, sent.embeddings)

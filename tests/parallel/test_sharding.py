@@ -1,0 +1,122 @@
+"""The shards' arithmetic, with threads for ranks so that many degrees cost little."""
+
+import dataclasses
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from chiasm_engine.errors import StartupError
+from chiasm_engine.kernels.interface import PagedBatch
+from chiasm_engine.kernels.reference import ReferenceKernels
+from chiasm_engine.layers.builder import LayerBuilder
+from chiasm_engine.layers.decoder import Decoder
+from chiasm_engine.layers.group import Group
+from chiasm_engine.layers.weights import Weights
+from chiasm_engine.shapes import DecoderShape, ExpertsShape, Heads, LatentShape, Routing
+from chiasm_engine.sharding import even_cut, head_cuts
+from tests.support.published import decoder_values
+from tests.support.requirements import shared
+
+DENSE = DecoderShape(2, 24, 37, Heads(28, 4, 8), 101, 64, 1e-6, 100.0, False, qkv_bias=True)
+EXPERTS = ExpertsShape(1, 5, 11, 0, Routing(2, False, True, 1.0), False)
+SHAPES = {
+    "28 heads": DENSE,
+    "9 heads, tied": dataclasses.replace(DENSE, heads=Heads(9, 3, 8), tied_head=True),
+    "latents, no shared expert": dataclasses.replace(
+        DENSE, heads=Heads(10, 10, 8), latent=LatentShape(12, 4, 6), experts=EXPERTS
+    ),
+}
+
+
+class Threads(Group):
+    def __init__(self, rank, parts, barrier):
+        self.rank, self.size, self._parts, self._barrier = rank, len(parts), parts, barrier
+
+    def _exchange(self, part):
+        self._parts[self.rank] = part
+        self._barrier.wait()
+        parts = list(self._parts)
+        self._barrier.wait()
+        return parts
+
+    def sum(self, part):
+        return torch.stack(self._exchange(part)).sum(0)
+
+    def join(self, part, whole):
+        return torch.cat(self._exchange(part), dim=1)
+
+
+class RandomWeights(Weights):
+    """Makes up each tensor when it is first asked for."""
+
+    def __init__(self, tensors):
+        super().__init__([], tensors.__getitem__, "auto")
+        self._tensors = tensors
+
+    def _take(self, name, shape, *rest):
+        whole = [getattr(dimension, "whole", dimension) for dimension in shape]
+        self._tensors.setdefault(name, torch.randn(whole) / whole[-1] ** 0.5 + (len(whole) == 1))
+        self._names |= {name}
+        return super()._take(name, shape, *rest)
+
+
+def logits(shape, tensors, group):
+    decoder = Decoder(
+        LayerBuilder(RandomWeights(tensors), ReferenceKernels(), group), shape, "body", "head"
+    )
+    tokens = torch.tensor([0, 100, 50, 51, 12, 13, 33, 34, 88])
+    places = torch.arange(len(tokens), dtype=torch.int32)
+    batch = PagedBatch(places, *(torch.tensor(v).int() for v in ([0, 9], [9], [[0]])))
+    hidden, rotation = decoder.vocabulary.embed(tokens), decoder.rotary(places[:, None])
+    hidden = decoder.forward(hidden, rotation, decoder.new_caches(1), batch)
+    return decoder.vocabulary.all_logits(decoder.own_logits(hidden))
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 5, 8])
+@pytest.mark.parametrize("name", SHAPES)
+def test_uneven_shards_compute_what_the_whole_does(name, ranks):
+    torch.manual_seed(0)
+    tensors, parts, barrier = {}, [None] * ranks, threading.Barrier(ranks, timeout=60)
+    whole = logits(SHAPES[name], tensors, Group())
+    with ThreadPoolExecutor(ranks) as pool:
+        groups = [Threads(rank, parts, barrier) for rank in range(ranks)]
+        for sharded in pool.map(lambda group: logits(SHAPES[name], tensors, group), groups):
+            torch.testing.assert_close(sharded, whole, atol=5e-5, rtol=0)
+
+
+def test_every_query_head_is_held_once_and_beside_its_own_keys():
+    for kv, group in itertools.product(range(1, 9), repeat=2):
+        for ranks in range(1, kv * group + 1):
+            cuts = [head_cuts(Heads(kv * group, kv, 8), rank, ranks) for rank in range(ranks)]
+            held = [range(cut.query.start, cut.query.stop) for cut in cuts]
+            assert [*itertools.chain(*held)] == [*range(kv * group)]
+            for cut, queries in zip(cuts, held, strict=True):
+                keys = [*range(cut.kv.start, cut.kv.stop)]
+                assert keys and len(queries) % len(keys) == 0  # noqa: PT018
+                assert [q // group for q in queries] == sorted(keys * (len(queries) // len(keys)))
+                assert cut.kv.size <= cuts[0].kv.size  # rank 0's cache is the largest
+
+
+def test_cuts_keep_to_whole_units_where_there_are_enough():
+    assert [even_cut(8960, rank, 4, 128).size for rank in range(4)] == [2304, 2304, 2176, 2176]
+    assert [even_cut(256, rank, 4, 128).size for rank in range(4)] == [64] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [("Qwen2.5-VL-7B-Instruct", 8), ("Qwen2-VL-2B-Instruct", 3), ("deepseek-vl2-tiny", 4)],
+)
+def test_a_rank_holds_about_its_share_of_a_published_model(name, ranks):
+    folder = shared(f"models/published/{name}")
+    whole = decoder_values(folder, Group())
+    for rank in (0, ranks - 1):
+        held = decoder_values(folder, Threads(rank, [None] * ranks, None))
+        assert 0.93 < held * ranks / whole < 1.07
+
+
+def test_more_ranks_than_heads_are_refused(new_stack, miniature):
+    with pytest.raises(StartupError, match="size 7 is more than the model's 6 attention heads"):
+        new_stack(miniature, tensor_parallel_size=7)
