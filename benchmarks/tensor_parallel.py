@@ -38,7 +38,7 @@ def one_way_seconds(send: Callable[[], Any], receive: Callable[[], Any]) -> floa
 
 
 def exchange(rank: int, rings: list[Ring], meeting: str) -> dict[str, float]:
-    dist.init_process_group("gloo", store=dist.FileStore(meeting, 2), rank=rank, world_size=2)
+    dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
     writer = RingWriter(rings[rank], lambda: None)
     reader = RingReader(rings[1 - rank], 0, lambda: None)
     ways: dict[str, list[Callable[[], Any]]] = {

@@ -6,10 +6,13 @@ from functools import cached_property
 import msgspec
 
 from chiasm_engine.checkpoint import Checkpoint, locate
+from chiasm_engine.devices import Device
 from chiasm_engine.errors import StartupError, UnavailableError
 from chiasm_engine.host import usable_memory
 from chiasm_engine.models.registry import family_class
+from chiasm_engine.quantisation import stored_scheme
 from chiasm_engine.settings import ModelSettings
+from chiasm_engine.sharding import cached_values_per_token
 
 
 class Model:
@@ -19,9 +22,7 @@ class Model:
         self.checkpoint = Checkpoint(folder, settings.hf_overrides)
         self.family = family_class(self.checkpoint.config.get("model_type"))(self.checkpoint)
         self.dtype = settings.dtype
-        if scheme := self.checkpoint.config.get("quantization_config"):
-            name = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
-            raise StartupError(f"the quantisation scheme {name!r} is not supported")
+        self.awq = stored_scheme(self.checkpoint.config, settings.quantization)
         shape = self.family.decoder_shape
         context = shape.context
         # One sequence's KV cache should leave most of the memory to the weights.
@@ -39,7 +40,23 @@ class Model:
     @cached_property
     def fingerprint(self) -> str:
         """Equal exactly when two processes' tokens and embeddings may be mixed."""
-        return hashlib.sha256(self.checkpoint.digest() + self.dtype.encode()).hexdigest()[:32]
+        types = f"{self.dtype} {self.settings.quantization == 'fp8'} {self.settings.kv_cache_dtype}"
+        return hashlib.sha256(self.checkpoint.digest() + types.encode()).hexdigest()[:32]
+
+    def compute_dtype(self, device: Device) -> str:
+        if device == "cpu" or self.dtype != "auto":
+            return "float32" if device == "cpu" else self.dtype
+        config = self.checkpoint.config
+        parts = (config, config.get("text_config") or {}, config.get("language_config") or {})
+        stored = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
+        is_half = next(filter(None, stored), None) == "float16"
+        return "float16" if is_half and device == "cuda" else "bfloat16"
+
+    def cache_bytes_per_token(self, device: Device, ranks: int = 1) -> int:
+        """On the rank with the largest cache."""
+        value_bytes = 4 if self.compute_dtype(device) == "float32" else 2
+        values = cached_values_per_token(self.family.decoder_shape, ranks)
+        return values * (1 if self.settings.kv_cache_dtype == "fp8" else value_bytes)
 
     def check_fingerprint(self, fingerprint: str) -> None:
         if fingerprint != self.fingerprint:

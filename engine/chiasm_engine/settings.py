@@ -17,9 +17,17 @@ class ModelSettings(SettingsPart, frozen=True):
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         Meta(
-            description="The CPU computes in fp32. `auto` and `float32` keep every weight's exact "
-            "value; `bfloat16` and `float16` round the matrices to that type."
+            description="The type that an accelerator computes in; `auto` is the checkpoint's 16 "
+            "bits. The CPU computes in fp32, and a 16-bit type only rounds the matrices."
         ),
+    ] = "auto"
+    quantization: Annotated[
+        Literal["fp8", "awq"] | None,
+        Meta(description="`fp8` quantises the decoder as it loads. AWQ checkpoints need no flag."),
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"],
+        Meta(description="`fp8` keeps one byte for each cached value; `auto` follows `dtype`."),
     ] = "auto"
     max_model_len: Annotated[
         Annotated[int, Meta(ge=2)] | None,
@@ -34,6 +42,23 @@ class ModelSettings(SettingsPart, frozen=True):
 
 
 class HardwareSettings(SettingsPart, frozen=True):
+    device: Annotated[
+        Literal["auto", "cpu", "cuda", "hpu"],
+        Meta(description="`auto` takes an accelerator if there is one that torch can use."),
+    ] = "auto"
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1, description="The part of an accelerator's memory to use.")
+    ] = 0.9
+    encoder_gpu_share: Annotated[
+        float,
+        Meta(ge=0.01, le=0.9, description="The encoders' part of that, where both roles share it."),
+    ] = 0.2
+    static_shapes: Annotated[
+        bool, Meta(description="Pad every shape to one of a small set. Always on for `hpu`.")
+    ] = False
+    skip_warmup: Annotated[
+        bool, Meta(description="Compile and capture each shape at its first use, not at start.")
+    ] = False
     tensor_parallel_size: Annotated[
         int, Meta(ge=1, description="Worker processes, a device each, in a language replica.")
     ] = 1
@@ -78,6 +103,9 @@ class EncoderSettings(SettingsPart, frozen=True):
     encoder_batch_patches: Annotated[
         int, Meta(ge=1, description="Chunks are batched up to this many patches.")
     ] = 1024
+    warmup_patches: Annotated[
+        int, Meta(ge=1, description="With static shapes, the largest chunk that is warmed up.")
+    ] = 8192
 
 
 class LanguageSettings(SettingsPart, frozen=True):
@@ -85,13 +113,17 @@ class LanguageSettings(SettingsPart, frozen=True):
         int, Meta(ge=1, description="Most requests that a language replica runs at once.")
     ] = 64
     max_num_batched_tokens: Annotated[
-        int, Meta(ge=1, description="Most tokens in one step. Lower it for smoother streams.")
-    ] = 256
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(
+            description="Most tokens in one step. Lower it for smoother streams. Default: 256 on "
+            "the CPU, 2048 on an accelerator."
+        ),
+    ] = None
     kv_cache_memory_bytes: Annotated[
         Annotated[int, Meta(ge=1)] | None,
         Meta(
-            description="Size of each language replica's KV cache. Default: 1 GiB, or one "
-            "sequence of `max-model-len` if that is more."
+            description="Size of each worker's KV cache. Default: what `gpu-memory-utilization` "
+            "leaves; on the CPU 1 GiB, or one sequence of `max-model-len` if that is more."
         ),
     ] = None
     enable_prefix_caching: Annotated[

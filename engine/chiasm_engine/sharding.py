@@ -24,6 +24,10 @@ class Cut(NamedTuple):
     def times(self, width: int) -> "Cut":
         return Cut(self.start * width, self.stop * width, self.whole * width)
 
+    def covering(self, unit: int) -> "Cut":
+        """The units of that many elements which this stretch touches."""
+        return Cut(self.start // unit, -(-self.stop // unit), self.whole // unit)
+
 
 def even_cut(whole: int, rank: int, ranks: int, unit: int = 1) -> Cut:
     """In whole units, as far as there is one for each rank. The first ranks get the spare ones."""

@@ -11,9 +11,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import chiasm
+from benchmarks.awq_checkpoint import write_awq
 from chiasm.samples import PHOTO
 from chiasm_engine.errors import StartupError, UnavailableError
 from chiasm_engine.inputs.conversation import Clip
+from tests.support import miniatures
 from tests.support.deepseek import DATA, VARIANTS, golden
 from tests.support.media import png
 from tests.support.oracle import QwenOracle, check_batched
@@ -54,6 +56,19 @@ def test_deepseek(new_stack, variant, ranks):
     check_batched(stack, [golden(variant, case)[:2] for case in ("text_only", "one_square")])
 
 
+def test_awq_shards_may_be_uneven_and_split_a_group(new_stack, tmp_path):
+    plain = miniatures.qwen(tmp_path / "plain", "2.5", published=True, tied=False, inner=192)
+    folder, asked = write_awq(plain, tmp_path / "awq", 64), chat(png(1), "What is it?")
+    two, one = new_stack(folder, tensor_parallel_size=2), new_stack(folder)
+    assert_twins(*two.answer(asked), *one.answer(asked))
+
+
+def test_more_devices_than_exist_are_refused_with_both_numbers(miniature):
+    message = f"needs 64 CUDA devices, but there are {torch.cuda.device_count()}"
+    with pytest.raises(StartupError, match=message):
+        chiasm.LLM(miniature, device="cuda", tensor_parallel_size=64)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="this test needs two GPUs")
 def test_two_gpus_over_nccl(new_stack, qwen):
     asked = chat(clip(), png(9, 170, 140), "What is it?")
@@ -72,10 +87,8 @@ def test_a_stopped_rank_is_slow_at_first_and_then_lost(new_stack, miniature):
     ranks[1].suspend()
     with pytest.raises(UnavailableError):
         stack.ask("Hi")
-    with pytest.raises(UnavailableError):
-        stack.engine.check_health()
     with pytest.raises(UnavailableError, match=r"rank 1 gave no sign .* \(--rank-timeout\)"):
-        stack.engine._executor.check_health()
+        stack.engine.check_health()
     wait_for(lambda: not alive(ranks), 30)
 
 

@@ -5,7 +5,8 @@ import transformers
 from chiasm_engine.platforms.cpu import CpuPlatform
 from chiasm_engine.sampling import Sampling
 from chiasm_engine.scheduler.plan import Admission
-from chiasm_engine.worker.sampler import lowest_kept_logit, penalise, sample
+from chiasm_engine.worker.filters import lowest_kept_logit, lowest_kept_logits
+from chiasm_engine.worker.sampler import penalise, sample, steer
 from chiasm_engine.worker.sequence import SequenceState
 
 
@@ -36,16 +37,29 @@ def test_filters_keep_what_transformers_keeps(options, spread):
     scores = logits[None] / 0.7
     for name, value in options.items():
         scores = warpers[name](value)(None, scores)
-    floor = lowest_kept_logit(logits, Sampling(1, temperature=0.7, **options))
-    assert torch.equal(logits >= floor, scores[0].isfinite())
+    sampling = Sampling(1, temperature=0.7, **options)
+    floors = [lowest_kept_logit(logits, sampling)]
+    # As a device works it out: alone, and beside rows that need more or less of the ranking.
+    for others in ([], [Sampling(1, top_p=0.5), Sampling(1, min_p=0.1)], [Sampling(1, top_k=900)]):
+        batch = logits.repeat(1 + len(others), 1)
+        floors.append(lowest_kept_logits(batch, [*others, sampling])[-1])
+    for floor in floors:
+        assert torch.equal(logits >= floor, scores[0].isfinite())
 
 
 def test_presence_and_frequency_count_the_answer_and_repetition_the_prompt_too():
-    tokens, logits = [0, 1, 2, 2, 2, 3], torch.tensor([4.0, -4, 4, 4, 4])
-    penalise(logits, state(tokens, 2, presence_penalty=0.5, frequency_penalty=0.25))
-    assert logits.tolist() == [4, -4, 2.75, 3.25, 4]
-    penalise(logits, state(tokens, 2, repetition_penalty=2.0))
-    assert logits.tolist() == [2, -8, 1.375, 1.625, 4]
+    tokens, logits = [0, 1, 2, 2, 2, 3], torch.tensor([[4.0, -4, 4, 4, 4]] * 3)
+    counted = state(tokens, 2, presence_penalty=0.5, frequency_penalty=0.25)
+    penalise(logits, [state(tokens, 2), counted, state(tokens, 2, repetition_penalty=2.0)])
+    assert logits.tolist() == [[4, -4, 4, 4, 4], [4, -4, 2.75, 3.25, 4], [2, -8, 2, 2, 4]]
+
+
+def test_a_bias_or_a_mask_touches_only_its_own_row():
+    logits, states = torch.zeros(3, 10), [state(logit_bias={1: 2.0, 12: 5.0}), state(), state()]
+    states[2].allowed = bytes([0b101, 0b10])
+    steer(logits, states)
+    assert logits[:2].nonzero().tolist() == [[0, 1]]
+    assert logits[2].isfinite().nonzero().flatten().tolist() == [0, 2, 9]
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])

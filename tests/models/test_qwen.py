@@ -9,7 +9,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from chiasm.samples import PHOTO
 from chiasm_engine.checkpoint import Checkpoint
-from chiasm_engine.errors import InvalidRequestError, StartupError
+from chiasm_engine.errors import InvalidRequestError
 from chiasm_engine.inputs.conversation import Clip, Picture
 from chiasm_engine.model import Model
 from chiasm_engine.models.family import ClipTiming, PlanContext
@@ -209,14 +209,11 @@ def test_published_configs_consume_exactly_the_listed_tensors(name):
     assert unread_tensors(shared(f"models/published/Qwen{name}-Instruct")) == set()
 
 
-def test_the_awq_release_is_understood_and_refused_by_name():
+def test_the_awq_release_is_understood():
     folder = shared("models/published/Qwen2-VL-2B-Instruct-AWQ")
-    assert (
-        family_of(folder).decoder_shape
-        == family_of(folder.with_name("Qwen2-VL-2B-Instruct")).decoder_shape
-    )
-    with pytest.raises(StartupError, match="quantisation scheme 'awq'"):
-        Model(ModelSettings(str(folder)))
+    model, plain = Model(ModelSettings(str(folder))), folder.with_name("Qwen2-VL-2B-Instruct")
+    assert model.family.decoder_shape == family_of(plain).decoder_shape
+    assert (model.awq.group_size, model.compute_dtype("cuda")) == (128, "float16")
 
 
 @pytest.mark.parametrize("name", ["Qwen2-VL-7B-Instruct", "Qwen2.5-VL-7B-Instruct"])

@@ -12,7 +12,7 @@ from tests.support.ranks import ranks_of
 from tests.support.server import alive, wait_for
 from tests.support.stack import Stack, assert_twins, chat, until
 
-SETTINGS = {"max_num_batched_tokens": 50, "max_model_len": 240, "kv_cache_memory_bytes": 240 * 512}
+SETTINGS = {"max_num_batched_tokens": 50, "max_model_len": 240, "kv_cache_memory_bytes": 240 * 256}
 
 
 @pytest.fixture(scope="module")
@@ -63,13 +63,13 @@ def test_a_killed_rank_ends_the_streams_the_group_and_its_health(pair):
 
     async def scenario():
         generated = pair.engine.stats.generated_tokens
-        answer = asyncio.create_task(pair.service.complete(chat("Hi", max_tokens=200)))
+        answer = asyncio.create_task(pair.complete(chat("Hi", max_tokens=200)))
         await until(lambda: pair.engine.stats.generated_tokens > generated)
         ranks[1].kill()
         await answer
 
     with pytest.raises(UnavailableError):
         pair.run(scenario())
-    with pytest.raises(UnavailableError):
+    with pytest.raises(UnavailableError, match="rank 1 was ended by signal 9"):
         pair.engine.check_health()
     wait_for(lambda: not alive(ranks), 30)

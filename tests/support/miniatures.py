@@ -111,10 +111,10 @@ def qwen_tokenizer():
     return tokenizer, {f"{key}_token_id": ids[name] for key, name in markers.items()}
 
 
-def qwen(folder, generation, *, published, tied):
+def qwen(folder, generation, *, published, tied, inner=90):
     """`published` is the layout on the hub, in one file. The other is transformers 5's, sharded."""
     tokenizer, token_ids = qwen_tokenizer()
-    sizes = {"hidden_size": 64, "intermediate_size": 90, "num_hidden_layers": 2}
+    sizes = {"hidden_size": 64, "intermediate_size": inner, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": len(tokenizer) + 5}
     sizes |= {
         "max_position_embeddings": 32768,

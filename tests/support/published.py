@@ -16,6 +16,8 @@ def family_of(folder):
 
 
 class _ShapesOnly(ReferenceKernels):
+    device = torch.device("meta")
+
     def pack_groups(self, weights, count, activation):
         *_, last = weights  # every one is read, but stacking thousands of meta tensors is slow
         return super().pack_groups([last], 1, activation)

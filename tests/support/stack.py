@@ -47,7 +47,7 @@ async def until(condition, seconds=60):
 
 class Stack(InProcessStack):
     def __init__(self, run, model, kernels=None, **settings):
-        super().__init__(settings_from({"model": str(model), **settings}), kernels)
+        super().__init__(settings_from({"model": str(model), "device": "cpu", **settings}), kernels)
         self.run = run
 
     async def complete(self, request):

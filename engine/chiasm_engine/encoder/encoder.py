@@ -15,10 +15,11 @@ from chiasm_engine.encoder.batcher import Encoded, TowerBatcher
 from chiasm_engine.encoder.cache import ChunkKey, EmbeddingCache
 from chiasm_engine.errors import ChiasmError, ReplicaLostError
 from chiasm_engine.inputs.decoding.pool import DecoderPool
-from chiasm_engine.loading import load_tower, open_weights
+from chiasm_engine.loading import explained_shortage, load_tower, open_weights
 from chiasm_engine.model import Model
 from chiasm_engine.models.family import ChunkInput
-from chiasm_engine.platforms.cpu import CpuPlatform
+from chiasm_engine.platforms.interface import Platform
+from chiasm_engine.platforms.static_tower import fit_to_platform
 from chiasm_engine.protocol import EncodedChunk, MediaItem, ReadMedia
 from chiasm_engine.settings import EncoderSettings
 
@@ -37,9 +38,11 @@ class EncoderStats(Struct):
 
 class Encoder:
     def __init__(
-        self, model: Model, platform: CpuPlatform, decoders: DecoderPool, settings: EncoderSettings
+        self, model: Model, platform: Platform, decoders: DecoderPool, settings: EncoderSettings
     ) -> None:
-        tower = load_tower(model.family, open_weights(model), platform.kernels)
+        with explained_shortage("vision tower"):
+            loaded = load_tower(model.family, open_weights(model), platform.kernels)
+            tower = fit_to_platform(loaded, platform, settings)
         self._batcher = TowerBatcher(tower, settings.encoder_batch_patches, platform.enter_thread)
         self._model_type = model.checkpoint.config["model_type"]
         self._decoders = decoders

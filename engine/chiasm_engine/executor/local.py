@@ -1,7 +1,7 @@
 """One worker, in the engine's own process."""
 
 from chiasm_engine.model import Model
-from chiasm_engine.platforms.cpu import CpuPlatform
+from chiasm_engine.platforms.interface import Platform
 from chiasm_engine.protocol import Token
 from chiasm_engine.scheduler.plan import StepPlan
 from chiasm_engine.settings import LanguageSettings
@@ -9,7 +9,7 @@ from chiasm_engine.worker.worker import Worker
 
 
 class LocalExecutor:
-    def __init__(self, model: Model, platform: CpuPlatform, settings: LanguageSettings) -> None:
+    def __init__(self, model: Model, platform: Platform, settings: LanguageSettings) -> None:
         self._platform = platform
         self._worker = Worker(model, platform, settings)
         self.limits = self._worker.limits

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from msgspec import Struct, msgpack
 
+from chiasm_engine.devices import Placement
 from chiasm_engine.executor.ring import Ring
 from chiasm_engine.protocol import Token
 from chiasm_engine.scheduler.limits import Limits
@@ -38,6 +39,7 @@ class Assignment(Struct, frozen=True):
     model: ModelSettings
     hardware: HardwareSettings
     language: LanguageSettings
+    placement: Placement  # of rank 0
 
 
 class Step(Struct, frozen=True, array_like=True):
@@ -92,7 +94,7 @@ class Codec(Generic[T]):
         if not isinstance(array, np.ndarray) or array.dtype != np.float32:
             raise NotImplementedError(f"cannot send a {type(array).__name__} to a rank")
         self._arrays.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        return array.shape
+        return tuple(array.shape)
 
     def _next_array(self, _: Any, shape: list[int]) -> Any:
         array = np.ndarray(shape, np.float32, self._unread)

@@ -49,16 +49,19 @@ class _Lifeline:
 
 def _serve(seat: Seat, lifeline: _Lifeline) -> NoReturn:
     # Only now, with the lifeline in place, because torch takes seconds to load.
-    from chiasm_engine.platforms.cpu import CpuPlatform
+    from chiasm_engine.platforms.choice import open_platform
     from chiasm_engine.worker.worker import Worker
 
     commands = RingReader(seat.commands, seat.rank, lifeline.watch_parent)
     replies = RingWriter(seat.replies, lifeline.watch_parent)
     job = Codec[Assignment](Assignment).decode(commands.receive())
-    platform = CpuPlatform(Path(f"/proc/self/fd/{seat.core_board}"))
+    model, placement = Model(job.model), job.placement._replace(card=seat.rank)
+    platform = open_platform(
+        model, job.hardware, placement, Path(f"/proc/self/fd/{seat.core_board}")
+    )
     platform.join(f"/proc/self/fd/{seat.meeting_file}", seat.rank, seat.commands.readers)
     platform.enter_thread()
-    worker = Worker(Model(job.model), platform, job.language)
+    worker = Worker(model, platform, job.language)
     lifeline.report(messages.Ready(worker.limits))
 
     steps, tokens = Codec[Step](Step), Codec[Reply](Reply)

@@ -118,6 +118,10 @@ class Kernels(ABC):
     def cache_dtype(self) -> torch.dtype:
         return torch.uint8 if self.fp8_cache else self.dtype
 
+    def in_turn(self, action: Callable[[Tensor], object], tensor: Tensor) -> None:
+        """Calls `action` after the kernels so far, even in a step that this set records."""
+        action(tensor)
+
     @abstractmethod
     def pack(self, weight: Weight, bias: Tensor | None, activation: Activation) -> Matrix:
         """Copies an `[outputs, inputs]` weight into the layout that `linear` reads."""

@@ -35,7 +35,7 @@ class SelfAttention:
 
 def _paired_by_halves(rows: Tensor) -> Tensor:
     """Checkpoints pair adjacent elements for rotation. Reordering both sides keeps each score."""
-    return torch.cat([rows[..., 0::2, :], rows[..., 1::2, :]], dim=-2).flatten(0, -2)
+    return torch.cat([rows[..., 0::2], rows[..., 1::2]], dim=-1).flatten()
 
 
 class LatentAttention:
@@ -54,16 +54,17 @@ class LatentAttention:
             (plain + rope) ** -0.5,
         )
 
-        queries = build.matrix("q_proj.weight", own.times(plain + rope), width)
-        queries = queries.view(own.size, -1, width)
-        self._queries = build.linear_of(queries[:, :plain].flatten(0, 1))
-        self._rope_queries = build.linear_of(_paired_by_halves(queries[:, plain:]))
-        compress = build.matrix("kv_a_proj_with_mqa.weight", rank + rope, width)
+        queries = build.weight({"q_proj": own.times(plain + rope)}, width)
+        rows = torch.arange(own.size * (plain + rope)).view(own.size, -1)
+        self._queries = build.linear_of(queries[rows[:, :plain].flatten()])
+        self._rope_queries = build.linear_of(queries[_paired_by_halves(rows[:, plain:])])
+        compress = build.weight({"kv_a_proj_with_mqa": rank + rope}, width)
         self._latents = build.linear_of(compress[:rank])
-        self._rope_keys = build.linear_of(_paired_by_halves(compress[rank:]))
+        self._rope_keys = build.linear_of(compress[_paired_by_halves(rank + torch.arange(rope))])
         self._norm = build.rms_norm("kv_a_layernorm", rank, shape.norm_epsilon)
-        expand = build.matrix("kv_b_proj.weight", own.times(plain + value), rank)
-        expand = expand.view(own.size, -1, rank)
+        # It is small, and half of it is transposed, so it is never kept quantised.
+        stored = build.weights.layer(f"{build.prefix}kv_b_proj", own.times(plain + value), rank)
+        expand = (stored if isinstance(stored, Tensor) else stored.float()).view(own.size, -1, rank)
         self._absorb = build.linear_by_head(expand[:, :plain].transpose(1, 2))
         self._expand = build.linear_by_head(expand[:, plain:])
         self._out = build.linear({"o_proj": width}, own.times(value))

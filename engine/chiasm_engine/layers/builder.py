@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from chiasm_engine.kernels.interface import Activation, Kernels
+from chiasm_engine.kernels.quantised import Weight, concatenate
 from chiasm_engine.layers.group import Group
 from chiasm_engine.layers.weights import Weights
 from chiasm_engine.sharding import Cut
 
 Norm = Callable[[Tensor], Tensor]
+
+_ALIGNED_ROWS = 16  # GPUs multiply other widths more slowly
 
 
 class Linear(Protocol):
@@ -28,15 +31,34 @@ class LayerBuilder:
     kernels: Kernels
     group: Group = field(default_factory=Group)
     prefix: str = ""
+    may_narrow: bool = False
 
     def at(self, name: str) -> "LayerBuilder":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def quantised(self) -> "LayerBuilder":
+        """For the layers that `--quantization` applies to."""
+        return replace(self, may_narrow=True)
+
+    def inner_cut(self, width: int) -> Cut:
+        """This rank's part of an MLP."""
+        return self.group.cut(width, self.weights.awq_group or _ALIGNED_ROWS)
 
     def matrix(self, name: str, *shape: int | Cut) -> Tensor:
         return self.weights.matrix(self.prefix + name, *shape)
 
     def floats(self, name: str, *shape: int | Cut) -> Tensor:
+        """On the host."""
         return self.weights.floats(self.prefix + name, *shape)
+
+    def on_device(self, name: str, *shape: int) -> Tensor:
+        return self.floats(name, *shape).to(self.kernels.device)
+
+    def weight(self, outputs: Mapping[str, int | Cut], inputs: int | Cut) -> Weight:
+        """The named layers' weights as one, so that their outputs lie side by side."""
+        parts = [self.weights.layer(self.prefix + name, n, inputs) for name, n in outputs.items()]
+        weight = concatenate(parts)
+        return self.weights.narrowed(weight) if self.may_narrow else weight
 
     def linear(
         self,
@@ -46,15 +68,13 @@ class LayerBuilder:
         bias: bool = False,
         activation: Activation = Activation.IDENTITY,
     ) -> Linear:
-        """One product for all the named layers, whose outputs lie side by side."""
-        weights = [self.matrix(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
+        weight = self.weight(outputs, inputs)
         biases = [self.floats(f"{name}.bias", rows) for name, rows in outputs.items() if bias]
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         return self.linear_of(weight, torch.cat(biases) if bias else None, activation)
 
     def linear_of(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         activation: Activation = Activation.IDENTITY,
     ) -> Linear:
@@ -65,10 +85,16 @@ class LayerBuilder:
         matrix = self.kernels.pack_groups(weights.unbind(), len(weights), Activation.IDENTITY)
         return partial(self.kernels.linear, matrix=matrix)
 
+    def scorer(self, name: str, outputs: int | Cut, inputs: int) -> Callable[[Tensor], Tensor]:
+        """A layer whose outputs are ranked: it is never narrowed, and its result is fp32."""
+        weight = self.weights.layer(self.prefix + name, outputs, inputs)
+        matrix = self.kernels.pack(weight, None, Activation.IDENTITY)
+        return partial(self.kernels.scores, matrix=matrix)
+
     def rms_norm(self, name: str, width: int, epsilon: float) -> Norm:
-        weight = self.floats(f"{name}.weight", width)
+        weight = self.on_device(f"{name}.weight", width)
         return partial(self.kernels.rms_norm, weight=weight, epsilon=epsilon)
 
     def layer_norm(self, name: str, width: int, epsilon: float) -> Norm:
-        weight, bias = (self.floats(f"{name}.{part}", width) for part in ("weight", "bias"))
+        weight, bias = (self.on_device(f"{name}.{part}", width) for part in ("weight", "bias"))
         return partial(self.kernels.layer_norm, weight=weight, bias=bias, epsilon=epsilon)

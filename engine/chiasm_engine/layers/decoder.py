@@ -42,12 +42,14 @@ class Decoder:
 
     def __init__(self, build: LayerBuilder, shape: DecoderShape, body: str, head: str) -> None:
         self.shape = shape
-        self.rotary = Rotary(shape.rope_dim, shape.rope_theta, shape.rope_sections)
+        self.rotary = Rotary(
+            shape.rope_dim, shape.rope_theta, build.kernels.device, shape.rope_sections
+        )
         trunk = build.at(body)
         # The largest tensors go first, while there is room for them and their copies.
         self.vocabulary = Vocabulary(build, shape, f"{body}.embed_tokens", head)
         self._layers = [
-            DecoderLayer(trunk.at(f"layers.{i}"), shape, i) for i in range(shape.layers)
+            DecoderLayer(trunk.at(f"layers.{i}").quantised(), shape, i) for i in range(shape.layers)
         ]
         self._norm = trunk.rms_norm("norm", shape.width, shape.norm_epsilon)
 

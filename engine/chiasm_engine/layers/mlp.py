@@ -13,7 +13,7 @@ from chiasm_engine.shapes import ExpertsShape
 
 class GatedMlp:
     def __init__(self, build: LayerBuilder, width: int, inner: int) -> None:
-        own = build.group.cut(inner)
+        own = build.inner_cut(inner)
         self._up = build.linear(
             {"gate_proj": own, "up_proj": own}, width, activation=Activation.SWIGLU
         )
@@ -26,19 +26,18 @@ class GatedMlp:
 class MixtureOfExperts:
     def __init__(self, build: LayerBuilder, width: int, shape: ExpertsShape) -> None:
         self._kernels, self._routing = build.kernels, shape.routing
-        self._gate = build.linear({"gate": shape.total}, width)
+        self._gate = build.scorer("gate", shape.total, width)
         self._bias = self._shared = None
-        self._zeros = torch.zeros(width)
+        self._zeros = torch.zeros(width, device=build.kernels.device)
         if shape.choice_bias:
-            self._bias = build.floats("gate.e_score_correction_bias", shape.total)
+            self._bias = build.on_device("gate.e_score_correction_bias", shape.total)
         if shape.shared_width:
             self._shared = GatedMlp(build.at("shared_experts"), width, shape.shared_width)
 
         experts = [build.at(f"experts.{i}") for i in range(shape.total)]
-        own = build.group.cut(shape.width)
-        halves = ("gate_proj.weight", "up_proj.weight")
-        ups = (torch.cat([e.matrix(half, own, width) for half in halves]) for e in experts)
-        downs = (expert.matrix("down_proj.weight", width, own) for expert in experts)
+        own = build.inner_cut(shape.width)
+        ups = (expert.weight({"gate_proj": own, "up_proj": own}, width) for expert in experts)
+        downs = (expert.weight({"down_proj": width}, own) for expert in experts)
         self._up = build.kernels.pack_groups(ups, shape.total, Activation.SWIGLU)
         self._down = build.kernels.pack_groups(downs, shape.total, Activation.IDENTITY)
 

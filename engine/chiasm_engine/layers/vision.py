@@ -1,44 +1,109 @@
 """The parts that vision towers have in common."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from chiasm_engine.kernels.interface import Activation, Kernels, Rotation
+from chiasm_engine.kernels.interface import Activation, Kernels, Rotation, Segments
 from chiasm_engine.layers.builder import LayerBuilder, Linear, Norm
 from chiasm_engine.protocol import Pixels
 from chiasm_engine.shapes import Heads
 
 NORM_EPSILON = 1e-6
-_MLP_ROWS = 1024
+_MLP_ROWS_ON_CPU, _MLP_ROWS = 1024, 16384
+
+
+class TowerInput(Protocol):
+    """What towers read of a `ChunkInput`."""
+
+    @property
+    def pixels(self) -> Pixels: ...
+
+    @property
+    def chunk(self) -> int: ...
+
+
+class StagedTower(ABC):
+    """A tower in three stages. Only `compute` is on the device, and its inputs can be padded."""
+
+    kernels: Kernels
+    patch_size: int
+    least_bucket: int  # patches; `compute` takes any multiple of it
+    largest_chunk: int | None = None  # patches
+
+    def __call__(self, chunks: Sequence[TowerInput]) -> Sequence[Tensor]:
+        patches = sum(map(self.count_patches, chunks))
+        return self.finish(self.compute(*self.stage(chunks, patches)).cpu().float(), chunks)
+
+    @abstractmethod
+    def count_patches(self, chunk: TowerInput) -> int: ...
+
+    @abstractmethod
+    def stage(self, chunks: Sequence[TowerInput], patches: int) -> tuple[Tensor | Segments, ...]:
+        """The arguments of `compute`, padded to that many patches."""
+
+    @abstractmethod
+    def compute(self, *inputs: Any, **_: Any) -> Tensor:
+        """A row for each token. The padding's come last."""
+
+    @abstractmethod
+    def finish(self, tokens: Tensor, chunks: Sequence[TowerInput]) -> Sequence[Tensor]:
+        """Each chunk's embeddings. All on the host."""
+
+
+class TiledTower(StagedTower):
+    """Attention stays within square tiles of `least_bucket` patches, so padding is blank tiles."""
+
+    def count_patches(self, chunk: TowerInput) -> int:
+        return len(chunk.pixels) * self.least_bucket
+
+    def stage(self, chunks: Sequence[TowerInput], patches: int) -> tuple[Tensor, Segments]:
+        parts = [tile_patches(chunk.pixels, self.patch_size) for chunk in chunks]
+        pixels = joined_and_padded(parts, (patches, 3, self.patch_size**2), torch.uint8)
+        tiles = self.kernels.segments([self.least_bucket] * (patches // self.least_bucket))
+        return pixels.to(self.kernels.device), tiles
+
+
+def joined_and_padded(
+    parts: Sequence[Tensor], shape: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    padding = torch.zeros(shape[0] - sum(map(len, parts)), *shape[1:], dtype=dtype)
+    return torch.cat([*parts, padding])
 
 
 class PatchEmbedding:
     """Normalises 8-bit patches and applies the convolution, which is a plain product here."""
 
     def __init__(
-        self, product: Linear, scale: float, mean: Sequence[float], std: Sequence[float]
+        self,
+        kernels: Kernels,
+        product: Linear,
+        scale: float,
+        mean: Sequence[float],
+        std: Sequence[float],
     ) -> None:
-        self._product = product
-        self._gain = scale / torch.tensor(std)[:, None]
-        self._offset = -torch.tensor(mean)[:, None] / torch.tensor(std)[:, None]
+        self._product, self._dtype = product, kernels.dtype
+        self._gain = (scale / torch.tensor(std)[:, None]).to(kernels.device)
+        self._offset = (-torch.tensor(mean) / torch.tensor(std))[:, None].to(kernels.device)
 
     def normalise(self, patches: Tensor) -> Tensor:
         """`[patches, 3, values]` of uint8 becomes `[patches, 3 * values]`."""
-        return patches.float().mul_(self._gain).add_(self._offset).flatten(1)
+        return patches.float().mul_(self._gain).add_(self._offset).flatten(1).to(self._dtype)
 
     def __call__(self, patches: Tensor, positions: Tensor | None = None) -> Tensor:
+        """`positions` are those of one tile."""
+        if positions is not None:
+            positions = positions.to(self._dtype).repeat(len(patches) // len(positions), 1)
         return self._product(self.normalise(patches), residual=positions)
 
 
-def tile_patches(tiles: Sequence[Pixels], patch: int) -> Tensor:
+def tile_patches(tiles: Pixels, patch: int) -> Tensor:
     """`[tiles * rows * columns, 3, patch * patch]`. Pixels past the last whole patch are left."""
-    squares = (
-        torch.from_numpy(np.concatenate(tiles)).unfold(1, patch, patch).unfold(2, patch, patch)
-    )
+    squares = torch.from_numpy(tiles).unfold(1, patch, patch).unfold(2, patch, patch)
     return squares.contiguous().view(-1, 3, patch * patch)
 
 
@@ -55,17 +120,17 @@ class VisionBlock:
     mlp_up: Linear
     mlp_down: Linear
 
-    def __call__(
-        self, x: Tensor, lengths: Sequence[int], rotation: Rotation | None = None
-    ) -> Tensor:
+    def __call__(self, x: Tensor, segments: Segments, rotation: Rotation | None = None) -> Tensor:
         mixed = self.kernels.segment_attention(
-            self.qkv(self.attention_norm(x)), self.heads, lengths, rotation
+            self.qkv(self.attention_norm(x)), self.heads, segments, rotation
         )
         x = self.attention_out(mixed, residual=x)
+        del mixed
         # In slices, because the inner activations are the tower's largest tensor by far.
-        for rows in x.split(_MLP_ROWS):  # type: ignore[no-untyped-call]
-            rows.copy_(self.mlp_down(self.mlp_up(self.mlp_norm(rows)), residual=rows))
-        return x
+        step = _MLP_ROWS_ON_CPU if x.is_cpu else _MLP_ROWS
+        slices = [x[start : start + step] for start in range(0, len(x), step)]
+        parts = [self.mlp_down(self.mlp_up(self.mlp_norm(rows)), residual=rows) for rows in slices]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def fused_qkv_block(

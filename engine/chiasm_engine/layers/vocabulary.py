@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from chiasm_engine.kernels.interface import Activation
-from chiasm_engine.layers.builder import LayerBuilder, Linear
+from chiasm_engine.layers.builder import LayerBuilder
 from chiasm_engine.shapes import DecoderShape
 
 
@@ -15,23 +15,25 @@ class Vocabulary:
         self._group, kernels = build.group, build.kernels
         self._own = build.group.cut(shape.vocabulary)
         rows = build.matrix(f"{table}.weight", self._own, shape.width)
+        self._dtype = kernels.dtype
         self._look_up: Callable[[Tensor], Tensor]
+        self.own_logits: Callable[[Tensor], Tensor]
         if shape.tied_head:
             build.weights.skip(f"{head}.weight")
             packed = kernels.pack(rows, None, Activation.IDENTITY)
             self._look_up = partial(kernels.weight_rows, packed)
-            self.own_logits: Linear = partial(kernels.linear, matrix=packed)
+            self.own_logits = partial(kernels.scores, matrix=packed)
         else:
-            self._look_up = partial(rows.clone().index_select, 0)
-            self.own_logits = build.linear({head: self._own}, shape.width)
+            self._look_up = partial(rows.to(kernels.device, copy=True).index_select, 0)
+            self.own_logits = build.scorer(head, self._own, shape.width)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         if self._group.size == 1:
-            return self._look_up(token_ids)
+            return self._look_up(token_ids).to(self._dtype)
         places = token_ids - self._own.start
         nearest = places.clamp(0, self._own.size - 1)
         rows = self._look_up(nearest).masked_fill((nearest != places)[:, None], 0)
-        return self._group.sum(rows)
+        return self._group.sum(rows.to(self._dtype))
 
     def all_logits(self, own_logits: Tensor) -> Tensor:
         return self._group.join(own_logits, self._own.whole)

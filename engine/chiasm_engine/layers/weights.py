@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors by name, and accounts for every one of them."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,17 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from chiasm_engine.errors import StartupError
+from chiasm_engine.kernels.quantised import Fp8Weight, Int4Weight, Weight
 from chiasm_engine.sharding import Cut
 
 _MOST_MAPPED_BYTES = 32 << 20
+_AWQ_OUTPUTS_IN_A_WORD = 8
+_SMALLEST_GROUP = 32
 _STORED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ROUNDED_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-class _Files:
+class TensorFiles:
     """Tensors map their file. Opening it anew now and then lets the pages read so far go."""
 
     def __init__(self, paths: Sequence[Path], rename: Callable[[str], str]) -> None:
@@ -26,7 +30,7 @@ class _Files:
                 with safe_open(path, "pt") as file:
                     self.places |= {rename(name): (path, name) for name in file.keys()}  # noqa: SIM118
             except SafetensorError as error:
-                raise StartupError(f"cannot read {path}: {error}") from error
+                raise StartupError(f"{path} is not a whole safetensors file: {error}") from error
         self._open: dict[Path, Any] = {}
         self._mapped_bytes = 0
 
@@ -42,28 +46,63 @@ class _Files:
 
 
 class Weights:
-    def __init__(self, names: Iterable[str], read: Callable[[str], Tensor], dtype: str) -> None:
+    def __init__(
+        self,
+        names: Iterable[str],
+        read: Callable[[str], Tensor],
+        dtype: str,
+        *,
+        awq_group: int | None = None,
+        fp8: bool = False,
+    ) -> None:
+        self.awq_group = awq_group  # the inputs that share a scale, in layers that are 4-bit
+        self._fp8 = fp8
         self._names = frozenset(names)
         self._unused = set(self._names)
         self._read = read
         self._rounded_type = _ROUNDED_TYPES.get(dtype)
 
-    @classmethod
-    def from_files(
-        cls, paths: Sequence[Path], rename: Callable[[str], str], dtype: str
-    ) -> "Weights":
-        files = _Files(paths, rename)
-        return cls(files.places, files.read, dtype)
-
     def matrix(self, name: str, *shape: int | Cut) -> Tensor:
         """In the type to keep it in. It may map the file, so callers keep only copies."""
-        tensor = self._take(name, shape)
+        tensor = self._take(name, shape, _STORED_TYPES)
         return tensor.to(self._rounded_type or tensor.dtype)
 
     def floats(self, name: str, *shape: int | Cut) -> Tensor:
-        return self._take(name, shape).to(torch.float32, copy=True)
+        return self._take(name, shape, _STORED_TYPES).to(torch.float32, copy=True)
 
-    def _take(self, name: str, shape: tuple[int | Cut, ...]) -> Tensor:
+    def layer(self, name: str, outputs: int | Cut, inputs: int | Cut) -> Weight:
+        """A linear layer's weight, as the checkpoint stores it."""
+        if self.awq_group and f"{name}.qweight" in self._names:
+            return self._awq(name, Cut.of(outputs), Cut.of(inputs), self.awq_group)
+        return self.matrix(f"{name}.weight", outputs, inputs)
+
+    def narrowed(self, weight: Weight) -> Weight:
+        """In fp8, if that was asked for."""
+        return Fp8Weight.quantise(weight) if self._fp8 and isinstance(weight, Tensor) else weight
+
+    def _awq(self, name: str, outputs: Cut, inputs: Cut, group: int) -> Int4Weight:
+        if outputs.whole % _AWQ_OUTPUTS_IN_A_WORD or inputs.whole % group:
+            raise StartupError(f"the layer {name} does not divide into AWQ's groups of {group}")
+        # A shard that splits a group gets smaller groups, which repeat that one's scale and zero.
+        smaller = math.gcd(group, inputs.start, inputs.stop)
+        if smaller < _SMALLEST_GROUP:
+            raise StartupError(
+                f"this --tensor-parallel-size cuts the 4-bit layer {name} into groups of "
+                f"{smaller} inputs, and the least is {_SMALLEST_GROUP}"
+            )
+        words, groups = outputs.covering(_AWQ_OUTPUTS_IN_A_WORD), inputs.covering(group)
+        columns = words.times(_AWQ_OUTPUTS_IN_A_WORD)
+        own = torch.arange(inputs.start, inputs.stop, smaller) // group - groups.start
+        weight = Int4Weight.from_awq(
+            self._take(f"{name}.qweight", (inputs, words), [torch.int32]),
+            self._take(f"{name}.qzeros", (groups, words), [torch.int32])[own],
+            self._take(f"{name}.scales", (groups, columns), _STORED_TYPES)[own],
+        )
+        return weight[outputs.start - columns.start : outputs.stop - columns.start]
+
+    def _take(
+        self, name: str, shape: tuple[int | Cut, ...], types: Sequence[torch.dtype]
+    ) -> Tensor:
         """A view of the mapped file, so that what lies outside the cuts is never read."""
         if name not in self._names:
             raise StartupError(f"the checkpoint has no tensor {name}")
@@ -73,7 +112,7 @@ class Weights:
             raise StartupError(
                 f"the tensor {name} has shape {list(tensor.shape)}, but config.json implies {whole}"
             )
-        if tensor.dtype not in _STORED_TYPES:
+        if tensor.dtype not in types:
             raise StartupError(f"the tensor {name} has the unsupported type {tensor.dtype}")
         return tensor[tuple(slice(cut.start, cut.stop) for cut in cuts)]
 

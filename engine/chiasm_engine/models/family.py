@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from chiasm_engine.layers.builder import LayerBuilder
+    from chiasm_engine.layers.vision import StagedTower
 
 
 _NO_VIDEO = "this model does not take video"
@@ -123,4 +124,4 @@ class Family(ABC):
         return name
 
     @abstractmethod
-    def build_tower(self, build: "LayerBuilder") -> Tower: ...
+    def build_tower(self, build: "LayerBuilder") -> "StagedTower": ...

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional as F
 
+from chiasm_engine.kernels.interface import Kernels
 from chiasm_engine.layers.group import Group
 from chiasm_engine.sharding import even_cut
 
@@ -16,21 +17,21 @@ _TIMEOUT = datetime.timedelta(minutes=30)
 
 class ProcessGroup(Group):
     def __init__(
-        self, backend: str, device: torch.device, meeting_file: str, rank: int, size: int
+        self, backend: str, kernels: Kernels, meeting_file: str, rank: int, size: int
     ) -> None:
-        self.rank, self.size, self._device = rank, size, device
+        self.rank, self.size, self._kernels = rank, size, kernels
         dist.init_process_group(
             backend,
-            store=dist.FileStore(meeting_file, size),
+            store=dist.FileStore(meeting_file, size),  # type: ignore[attr-defined]
             rank=rank,
             world_size=size,
             timeout=_TIMEOUT,
             # With this, NCCL connects now, and its buffers are there when memory is measured.
-            device_id=device if device.type == "cuda" else None,
+            device_id=kernels.device if kernels.device.type == "cuda" else None,
         )
 
     def sum(self, part: Tensor) -> Tensor:
-        dist.all_reduce(part)
+        self._kernels.in_turn(dist.all_reduce, part)
         return part
 
     def join(self, part: Tensor, whole: int) -> Tensor:
@@ -41,6 +42,6 @@ class ProcessGroup(Group):
         return torch.cat([p[:, :width] for p, width in zip(parts, widths, strict=True)], dim=1)
 
     def least(self, value: int) -> int:
-        values = torch.tensor([value], dtype=torch.int32, device=self._device)
+        values = torch.tensor([value], dtype=torch.int32, device=self._kernels.device)
         dist.all_reduce(values, dist.ReduceOp.MIN)
         return int(values)

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -14,10 +13,8 @@ from chiasm_engine.kernels.interface import Kernels
 from chiasm_engine.kernels.native.library import MISSING_WARNING, best_library
 from chiasm_engine.kernels.native.ops import NativeKernels
 from chiasm_engine.kernels.reference import ReferenceKernels
-from chiasm_engine.layers.group import Group
-from chiasm_engine.platforms.collectives import ProcessGroup
-
-Step = Callable[[], Tensor]
+from chiasm_engine.kernels.static import StaticKernels
+from chiasm_engine.platforms.interface import Function, Padding, Platform, Program
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -30,31 +27,45 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
-class CpuPlatform:
-    """Each role has an instance of its own. Those that name one `core_board` share the cores."""
+def fastest_kernels(core_board: Path | None = None, *, fp8_cache: bool = False) -> Kernels:
+    """Those that name one `core_board` share the cores."""
+    if library := best_library():
+        return NativeKernels(library, usable_cores(), core_board, fp8_cache=fp8_cache)
+    warnings.warn(MISSING_WARNING, RuntimeWarning, stacklevel=2)
+    return ReferenceKernels(fp8_cache=fp8_cache)
 
-    def __init__(self, core_board: Path | None = None, kernels: Kernels | None = None) -> None:
+
+def padding_for(kernels: Kernels) -> Padding:
+    if isinstance(kernels, StaticKernels):
+        return Padding.ALL
+    # Here a capture costs a few milliseconds, and padding costs arithmetic.
+    return Padding.NONE if isinstance(kernels, NativeKernels | ReferenceKernels) else Padding.DECODE
+
+
+class CpuPlatform(Platform):
+    backend = "gloo"
+
+    def __init__(self, kernels: Kernels | None = None) -> None:
         _keep_freed_memory()
-        if kernels is None and (library := best_library()):
-            kernels = NativeKernels(library, usable_cores(), core_board)
-        elif kernels is None:
-            warnings.warn(MISSING_WARNING, RuntimeWarning, stacklevel=2)
-            kernels = ReferenceKernels()
-        self.kernels: Kernels = kernels
-        self.group = Group()
-
-    def join(self, meeting_file: str, rank: int, ranks: int) -> None:
-        self.group = ProcessGroup("gloo", torch.device("cpu"), meeting_file, rank, ranks)
+        kernels = kernels or fastest_kernels()
+        super().__init__(kernels, padding_for(kernels))
 
     def enter_thread(self) -> None:
-        """Called by each thread that will run the model: torch keeps these settings by thread."""
-        torch.set_grad_enabled(False)
+        super().enter_thread()
         # Beside the native pool, torch's threads would only spin on cores that are in use.
         own_cores = max(1, usable_cores() // self.group.size)
         torch.set_num_threads(1 if isinstance(self.kernels, NativeKernels) else own_cores)
 
-    def capture(self, step: Step) -> Step:
-        """A faster `step`, which reads the same input buffers each time that it is called."""
-        if isinstance(self.kernels, NativeKernels) and self.group.size == 1:
-            return self.kernels.capture(step)
-        return step
+    def capture(self, program: Program, *inputs: Tensor) -> Function:
+        if not isinstance(self.kernels, NativeKernels):
+            return super().capture(program, *inputs)
+        recorded = program.prepare(*inputs)  # torch's own operations cannot be recorded
+        replay = self.kernels.capture(lambda: program.compute(*recorded))
+
+        def run(*inputs: Tensor) -> Tensor:
+            for place, value in zip(recorded, program.prepare(*inputs), strict=True):
+                if place is not value:
+                    place.copy_(value)
+            return replay()
+
+        return run

@@ -1,6 +1,9 @@
 """What a worker remembers of a running request between steps."""
 
+from functools import cached_property
+
 import numpy as np
+import numpy.typing as npt
 
 from chiasm_engine.scheduler.plan import Admission
 from chiasm_engine.shapes import blocks_for
@@ -19,6 +22,14 @@ class SequenceState:
         self.block_table = np.empty(blocks_for(capacity), np.int32)  # valid up to `blocks`
         self.blocks = 0
         self.allowed = b""  # from its latest span
+
+    @cached_property
+    def distinct_prompt_ids(self) -> npt.NDArray[np.int64]:
+        return np.unique(self.token_ids[: self.prompt_tokens])
+
+    @property
+    def answer_ids(self) -> npt.NDArray[np.int64]:
+        return self.token_ids[self.prompt_tokens : self.length]
 
     def add_blocks(self, blocks: list[int]) -> None:
         self.block_table[self.blocks : self.blocks + len(blocks)] = blocks

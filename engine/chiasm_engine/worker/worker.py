@@ -1,34 +1,66 @@
-"""The language half of a model on one device."""
+"""The language half of a model, or one rank's shard of it, on one device."""
 
-import itertools
+import dataclasses
 from collections.abc import Mapping
-from functools import partial
 
-from torch import Tensor
-
-from chiasm_engine.loading import load_decoder, open_weights
+from chiasm_engine.layers.decoder import Decoder
+from chiasm_engine.layers.weights import Weights
+from chiasm_engine.loading import explained_shortage, load_decoder, open_weights
 from chiasm_engine.model import Model
-from chiasm_engine.platforms.cpu import CpuPlatform, Step
+from chiasm_engine.platforms.interface import Platform
 from chiasm_engine.protocol import Token
-from chiasm_engine.scheduler.limits import limits_for
-from chiasm_engine.scheduler.plan import StepPlan
-from chiasm_engine.settings import LanguageSettings
-from chiasm_engine.worker.batch import BatchBuffers
+from chiasm_engine.sampling import Sampling
+from chiasm_engine.scheduler.limits import Capacity, Limits, limits_for
+from chiasm_engine.scheduler.plan import Admission, StepPlan
+from chiasm_engine.settings import MIB, LanguageSettings
+from chiasm_engine.sharding import cached_values_per_token
+from chiasm_engine.worker.runner import Runner
 from chiasm_engine.worker.sampler import sample
 from chiasm_engine.worker.sequence import SequenceState
 
+_HUNGRIEST_SAMPLING = Sampling(1, top_p=0.9, top_logprobs=1)
+
+
+def _fit_limits(
+    model: Model, decoder: Decoder, platform: Platform, settings: LanguageSettings
+) -> Limits:
+    """Gives the KV cache what the weights and the largest step leave of the device's budget."""
+    kernels, shape = platform.kernels, decoder.shape
+    values = cached_values_per_token(shape, platform.group.size)
+    capacity = Capacity(values * kernels.cache_dtype.itemsize, kernels.device.type != "cpu")
+    limits = limits_for(settings, shape, model.max_len, capacity)
+    trial_limits = dataclasses.replace(limits, blocks=1)
+    trial = Runner(decoder, platform, trial_limits, eager=settings.enforce_eager)
+
+    def rehearse() -> None:
+        logits, state = trial.rehearse(), SequenceState(Admission(0, [0], 1, _HUNGRIEST_SAMPLING))
+        sample(platform.sampling_kernels, logits.zero_(), [state] * len(logits))
+
+    if (room := platform.measure_room(rehearse, trial.graph_bytes)) is None:
+        return limits
+    room = platform.group.least(max(0, room) // MIB) * MIB
+    return limits_for(settings, shape, model.max_len, capacity._replace(room=room))
+
 
 class Worker:
-    def __init__(self, model: Model, platform: CpuPlatform, settings: LanguageSettings) -> None:
-        family, group = model.family, platform.group
-        self.limits = limits_for(settings, family.decoder_shape, model.max_len)
-        self._decoder = load_decoder(family, open_weights(model), platform.kernels, group)
+    def __init__(
+        self,
+        model: Model,
+        platform: Platform,
+        settings: LanguageSettings,
+        weights: Weights | None = None,
+    ) -> None:
+        """Returns when it is warm. `weights` stand in for the checkpoint's."""
         self._platform = platform
-        self._eager = settings.enforce_eager
-        self._caches = self._decoder.new_caches(self.limits.blocks)
-        self._buffers = BatchBuffers(self._decoder, self.limits)
         self._states: dict[int, SequenceState] = {}
-        self._graphs: dict[int, Step] = {}
+        with explained_shortage("language model"):
+            decoder = load_decoder(
+                model.family, weights or open_weights(model), platform.kernels, platform.group
+            )
+            self.limits = _fit_limits(model, decoder, platform, settings)
+            self.runner = Runner(decoder, platform, self.limits, eager=settings.enforce_eager)
+            if platform.warms_up:
+                self.runner.warm_up()
 
     def accept(self, sampled: Mapping[int, int]) -> None:
         """Only rank 0 samples, so that the ranks cannot disagree. This tells the others."""
@@ -47,37 +79,13 @@ class Worker:
             state.allowed = span.allowed
             if span.new_blocks:
                 state.add_blocks(span.new_blocks)
-        self._buffers.fill(plan, states)
 
-        sampling = [i for i, span in enumerate(plan.spans) if span.end == states[i].length]
-        if len(sampling) == plan.tokens and not self._eager:
-            logits = self._graph(plan.tokens)()
-        else:
-            hidden = self._forward(plan.tokens, len(states))
-            if not sampling:
-                return {}
-            ends = list(itertools.accumulate(span.end - span.start for span in plan.spans))
-            logits = self._decoder.own_logits(hidden[[ends[i] - 1 for i in sampling]])
-        logits = self._decoder.vocabulary.all_logits(logits)
-        if self._platform.group.rank:
+        caught_up = {i for i, span in enumerate(plan.spans) if span.end == states[i].length}
+        sampling, logits = self.runner.logits(plan, states, caught_up)
+        if logits is None or self._platform.group.rank:
             return {}
-
-        tokens = sample(self._platform.kernels, logits, [states[i] for i in sampling])
+        tokens = sample(self._platform.sampling_kernels, logits, [states[i] for i in sampling])
         for index, token in zip(sampling, tokens, strict=True):
             if token is not None:
                 states[index].append(token.id)
         return {plan.spans[i].request: token for i, token in zip(sampling, tokens, strict=True)}
-
-    def _forward(self, tokens: int, sequences: int) -> Tensor:
-        hidden, rotation, batch = self._buffers.views(tokens, sequences)
-        return self._decoder.forward(hidden, rotation, self._caches, batch)
-
-    def _decode(self, sequences: int) -> Tensor:
-        return self._decoder.own_logits(self._forward(sequences, sequences))
-
-    def _graph(self, sequences: int) -> Step:
-        # On the CPU a capture costs a few milliseconds and padding costs arithmetic, so every
-        # batch size is a bucket of its own, captured when it first occurs.
-        if sequences not in self._graphs:
-            self._graphs[sequences] = self._platform.capture(partial(self._decode, sequences))
-        return self._graphs[sequences]

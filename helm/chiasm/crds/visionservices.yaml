@@ -105,15 +105,29 @@ spec:
                 type: object
                 properties:
                   dtype:
-                    description: 'The CPU computes in fp32. `auto` and `float32` keep
-                      every weight''s exact value; `bfloat16` and `float16` round
-                      the matrices to that type. Default: auto.'
+                    description: 'The type that an accelerator computes in; `auto`
+                      is the checkpoint''s 16 bits. The CPU computes in fp32, and
+                      a 16-bit type only rounds the matrices. Default: auto.'
                     type: string
                     enum:
                     - auto
                     - bfloat16
                     - float16
                     - float32
+                  quantization:
+                    description: '`fp8` quantises the decoder as it loads. AWQ checkpoints
+                      need no flag.'
+                    type: string
+                    enum:
+                    - awq
+                    - fp8
+                  kvCacheDtype:
+                    description: '`fp8` keeps one byte for each cached value; `auto`
+                      follows `dtype`. Default: auto.'
+                    type: string
+                    enum:
+                    - auto
+                    - fp8
                   maxModelLen:
                     description: 'Most tokens in a prompt and its answer. Default:
                       the model''s context, or as many as have their KV cache in a
@@ -139,6 +153,10 @@ spec:
                     type: number
                     minimum: 1
                     maximum: 2000000
+                  logRequests:
+                    description: 'Write a line of JSON for each request, without its
+                      content. Default: true.'
+                    type: boolean
                   slowClientTimeout:
                     description: 'Seconds that a client may go without sending or
                       reading. Default: 60.0.'
@@ -209,6 +227,32 @@ spec:
                       stops. Default: 20.0.'
                     type: number
                     minimum: 0
+                  gpuMemoryUtilization:
+                    description: 'The part of an accelerator''s memory to use. Default:
+                      0.9.'
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    exclusiveMinimum: true
+                  encoderGpuShare:
+                    description: 'The encoders'' part of that, where both roles share
+                      it. Default: 0.2.'
+                    type: number
+                    minimum: 0.01
+                    maximum: 0.9
+                  staticShapes:
+                    description: 'Pad every shape to one of a small set. Always on
+                      for `hpu`. Default: false.'
+                    type: boolean
+                  skipWarmup:
+                    description: 'Compile and capture each shape at its first use,
+                      not at start. Default: false.'
+                    type: boolean
+                  rankTimeout:
+                    description: 'Seconds without a heartbeat after which such a worker
+                      is lost. Default: 20.0.'
+                    type: number
+                    minimum: 1
                   maxNumSeqs:
                     description: 'Most requests that a language replica runs at once.
                       Default: 64.'
@@ -216,12 +260,13 @@ spec:
                     minimum: 1
                   maxNumBatchedTokens:
                     description: 'Most tokens in one step. Lower it for smoother streams.
-                      Default: 256.'
+                      Default: 256 on the CPU, 2048 on an accelerator.'
                     type: integer
                     minimum: 1
                   kvCacheMemoryBytes:
-                    description: 'Size of each language replica''s KV cache. Default:
-                      1 GiB, or one sequence of `max-model-len` if that is more.'
+                    description: 'Size of each worker''s KV cache. Default: what `gpu-memory-utilization`
+                      leaves; on the CPU 1 GiB, or one sequence of `max-model-len`
+                      if that is more.'
                     type: integer
                     minimum: 1
                   enablePrefixCaching:
@@ -245,6 +290,11 @@ spec:
                   encoderBatchPatches:
                     description: 'Chunks are batched up to this many patches. Default:
                       1024.'
+                    type: integer
+                    minimum: 1
+                  warmupPatches:
+                    description: 'With static shapes, the largest chunk that is warmed
+                      up. Default: 8192.'
                     type: integer
                     minimum: 1
                   mmProcessorKwargs:

@@ -3,6 +3,8 @@
 import math
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import numpy.typing as npt
@@ -43,15 +45,32 @@ class _Unowned:
         self.__array_interface__ = tensor.numpy().__array_interface__
 
 
+HostCall = Callable[[], object]
+
+
 class RecordedGraph:
+    """One native call for each run of kernels between the host's calls."""
+
     def __init__(
-        self, pool: ThreadPool, calls: list[KernelArgs], output: Tensor, arena: ActivationArena
+        self,
+        pool: ThreadPool,
+        calls: list[KernelArgs | HostCall],
+        output: Tensor,
+        arena: ActivationArena,
     ) -> None:
-        self._pool = pool
-        self._recorded = pool.record(calls)
+        self._steps: list[HostCall] = []
+        kernels: list[KernelArgs] = []
+        for call in (*calls, None):
+            if isinstance(call, KernelArgs):
+                kernels.append(call)
+                continue
+            self._steps.append(partial(pool.replay, pool.record(kernels)))
+            self._steps += [call] if call else []
+            kernels = []
         self._output = arena.release(output)
         self._keep_alive = (calls, arena)
 
     def __call__(self) -> Tensor:
-        self._pool.replay(self._recorded)
+        for step in self._steps:
+            step()
         return self._output

@@ -23,7 +23,7 @@ from chiasm_engine.kernels.interface import (
     stack_groups,
 )
 from chiasm_engine.kernels.native import panels
-from chiasm_engine.kernels.native.graph import ActivationArena, RecordedGraph
+from chiasm_engine.kernels.native.graph import ActivationArena, HostCall, RecordedGraph
 from chiasm_engine.kernels.native.library import (
     AttentionArgs,
     BatchLayout,
@@ -81,17 +81,23 @@ class NativeKernels(Kernels):
         self._pool = ThreadPool(library, threads, core_board)
         self._slabs = HugePageSlabs()
         self._arena = ActivationArena()
-        self._recording: list[KernelArgs] | None = None
+        self._recording: list[KernelArgs | HostCall] | None = None
         self.name = f"native, {self._lanes * 32}-bit vectors"
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Records `step` without running it. It may call kernels and take views, nothing else."""
-        calls: list[KernelArgs] = []
+        calls: list[KernelArgs | HostCall] = []
         self._recording = calls
         try:
             return RecordedGraph(self._pool, calls, step(), self._arena)
         finally:
             self._recording = None
+
+    def in_turn(self, action: Callable[[Tensor], object], tensor: Tensor) -> None:
+        if self._recording is None:
+            action(tensor)
+        else:
+            self._recording.append(partial(action, self._arena.release(tensor)))
 
     def pack_groups(self, weights: Iterable[Weight], count: int, activation: Activation) -> Matrix:
         lay_out = partial(panels.lay_out, lanes=self._lanes, activation=activation)

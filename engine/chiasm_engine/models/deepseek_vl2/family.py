@@ -6,12 +6,13 @@ from msgspec import msgpack
 from chiasm_engine.checkpoint import Checkpoint, merged, parse_config
 from chiasm_engine.models.deepseek_vl2 import tiling
 from chiasm_engine.models.deepseek_vl2.config import TEXT_DEFAULTS, Config, Options, ProcessorConfig
-from chiasm_engine.models.family import Family, Layout, PlanContext, Tower
+from chiasm_engine.models.family import Family, Layout, PlanContext
 from chiasm_engine.shapes import Size
 from chiasm_engine.validation import parse
 
 if TYPE_CHECKING:
     from chiasm_engine.layers.builder import LayerBuilder
+    from chiasm_engine.layers.vision import StagedTower
 
 _IMAGE = "<image>"
 # The official code tokenises each turn apart, so an answer never merges with the colon before it.
@@ -60,7 +61,7 @@ class DeepseekVL2(Family):
             _IMAGE * len(tokens), tokens, canvas, msgpack.encode(tiling.Recipe(canvas, tile))
         )
 
-    def build_tower(self, build: "LayerBuilder") -> Tower:
+    def build_tower(self, build: "LayerBuilder") -> "StagedTower":
         from chiasm_engine.models.deepseek_vl2.tower import DeepseekTower
 
         return DeepseekTower(build, self._config, self._processor)

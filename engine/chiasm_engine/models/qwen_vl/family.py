@@ -8,7 +8,7 @@ from msgspec import msgpack
 
 from chiasm_engine.checkpoint import Checkpoint, merged, parse_config
 from chiasm_engine.errors import InvalidRequestError, StartupError
-from chiasm_engine.models.family import ClipSampling, ClipTiming, Family, Layout, PlanContext, Tower
+from chiasm_engine.models.family import ClipSampling, ClipTiming, Family, Layout, PlanContext
 from chiasm_engine.models.qwen_vl import resizing
 from chiasm_engine.models.qwen_vl.config import (
     TEXT_DEFAULTS,
@@ -24,6 +24,7 @@ from chiasm_engine.validation import parse
 
 if TYPE_CHECKING:
     from chiasm_engine.layers.builder import LayerBuilder
+    from chiasm_engine.layers.vision import StagedTower
 
 _IMAGE, _VIDEO = "<|image_pad|>", "<|video_pad|>"
 # transformers' defaults: tokens in a picture, tokens in a pair of frames, and frames in a clip.
@@ -130,7 +131,7 @@ class QwenVL(Family):
         tokens = [grid.rows * grid.columns] * len(times)
         return Layout(placeholder * len(times), tokens, size, msgpack.encode(recipe), grid)
 
-    def build_tower(self, build: "LayerBuilder") -> Tower:
+    def build_tower(self, build: "LayerBuilder") -> "StagedTower":
         from chiasm_engine.models.qwen_vl.tower import QwenTower
 
         return QwenTower(

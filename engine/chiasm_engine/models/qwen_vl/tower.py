@@ -5,16 +5,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from chiasm_engine.kernels.interface import Activation, Rotation
+from chiasm_engine.kernels.interface import Activation, Rotation, Segments
 from chiasm_engine.layers.builder import LayerBuilder
 from chiasm_engine.layers.rotary import Rotary
-from chiasm_engine.layers.vision import NORM_EPSILON, PatchEmbedding, VisionBlock, fused_qkv_block
-from chiasm_engine.models.family import ChunkInput
+from chiasm_engine.layers.vision import (
+    NORM_EPSILON,
+    PatchEmbedding,
+    StagedTower,
+    TowerInput,
+    VisionBlock,
+    fused_qkv_block,
+    joined_and_padded,
+)
 from chiasm_engine.models.qwen_vl.config import ProcessorConfig, Qwen2Vision, Qwen25Vision
 from chiasm_engine.protocol import Pixels
 from chiasm_engine.shapes import Heads
 
 _ROPE_THETA = 10000.0
+_LEAST_BUCKET_TOKENS = 32
 
 
 def _gated_block(build: LayerBuilder, config: Qwen25Vision) -> VisionBlock:
@@ -41,7 +49,7 @@ def window_order(rows: int, columns: int, window: int) -> tuple[Tensor, Tensor]:
     return windows.argsort(stable=True), windows.bincount()
 
 
-class QwenTower:
+class QwenTower(StagedTower):
     def __init__(
         self,
         build: LayerBuilder,
@@ -50,7 +58,9 @@ class QwenTower:
         out_width: int,
     ) -> None:
         self.patch_size = patch = config.patch_size
-        self._config = config
+        self.kernels, self._config = build.kernels, config
+        self._per_token = config.spatial_merge_size**2
+        self.least_bucket = _LEAST_BUCKET_TOKENS * self._per_token
         blocks = [build.at(f"blocks.{i}") for i in range(config.depth)]
         if isinstance(config, Qwen25Vision):
             width = config.hidden_size
@@ -67,8 +77,8 @@ class QwenTower:
 
         kernel = (width, 3, config.temporal_patch_size, patch, patch)
         product = build.linear_of(build.matrix("patch_embed.proj.weight", *kernel).flatten(1))
-        self.embed = PatchEmbedding(product, *pixels.normalisation)
-        self._rotary = Rotary(width // config.num_heads // 2, _ROPE_THETA)
+        self.embed = PatchEmbedding(build.kernels, product, *pixels.normalisation)
+        self._rotary = Rotary(width // config.num_heads // 2, _ROPE_THETA, build.kernels.device)
         merged = width * config.spatial_merge_size**2
         self._merge_up = build.linear(
             {"merger.mlp.0": merged}, merged, bias=True, activation=Activation.GELU
@@ -92,30 +102,46 @@ class QwenTower:
             out[:, :, :, :, :, time] = frame.permute(0, 3, 1, 4, 6, 2, 5)
         return out.view(rows, columns, merge**2, 3, -1)
 
-    def _rotation(self, places: Tensor) -> Rotation:
-        """From each token's row and column to its patches' angles: half by row, half by column."""
-        merge = self._config.spatial_merge_size
+    def count_patches(self, chunk: TowerInput) -> int:
+        return int(chunk.pixels.shape[1] * chunk.pixels.shape[2]) // self.patch_size**2
+
+    def _order(self, chunk: TowerInput) -> tuple[Tensor, Tensor]:
+        rows, columns = (side // self._config.token_side for side in chunk.pixels.shape[1:3])
+        return window_order(rows, columns, self._window)
+
+    def stage(
+        self, chunks: Sequence[TowerInput], patches: int
+    ) -> tuple[Tensor, Tensor, Segments, Segments]:
+        """Pixels, each patch's row and column, and the runs of whole chunks and of windows."""
+        config, kernels, merge = self._config, self.kernels, self._config.spatial_merge_size
         within = torch.cartesian_prod(torch.arange(merge), torch.arange(merge))
-        cos, sin = self._rotary((places[:, None] * merge + within).view(-1, 1))
-        return Rotation(*(x.view(-1, 2 * self._rotary.pairs) for x in (cos, sin)))
-
-    def __call__(self, chunks: Sequence[ChunkInput]) -> Sequence[Tensor]:
-        per_token = self._config.spatial_merge_size**2
-        inputs, places, orders, windows = [], [], [], []
+        pixels, places, windows = [], [], []
         for chunk in chunks:
-            patches = self.patches(chunk.pixels)
-            rows, columns = patches.shape[:2]
-            order, counts = window_order(rows, columns, self._window)
-            inputs.append(self.embed(patches.flatten(0, 1)[order].flatten(0, 1)))
-            places.append(torch.stack([order // columns, order % columns], dim=1))
-            orders.append(order)
-            windows += (counts * per_token).tolist()
+            grid, (order, counts) = self.patches(chunk.pixels), self._order(chunk)
+            pixels.append(grid.flatten(0, 1)[order].flatten(0, 1))
+            tokens = torch.stack([order // grid.shape[1], order % grid.shape[1]], dim=1)
+            places.append((tokens[:, None] * merge + within).flatten(0, 1).int())
+            windows += (counts * self._per_token).tolist()
+        values = config.temporal_patch_size * config.patch_size**2
+        return (
+            joined_and_padded(pixels, (patches, 3, values), torch.uint8).to(kernels.device),
+            joined_and_padded(places, (patches, 2), torch.int32).to(kernels.device),
+            kernels.segments(list(map(len, pixels)), patches),
+            kernels.segments(windows, patches),
+        )
 
-        x, rotation = torch.cat(inputs), self._rotation(torch.cat(places))
-        del inputs
-        wholes = [len(order) * per_token for order in orders]
+    def compute(
+        self, pixels: Tensor, places: Tensor, wholes: Segments, windows: Segments
+    ) -> Tensor:
+        angles = self._rotary(places.view(-1, 1))  # half by row, half by column
+        rotation = Rotation(*(half.view(len(places), -1) for half in angles))
+        x = self.embed(pixels)
         for index, block in enumerate(self._blocks):
             x = block(x, windows if index in self._windowed else wholes, rotation)
-        tokens = self._merge_down(self._merge_up(self._norm(x).view(len(x) // per_token, -1)))
-        by_chunk = tokens.split_with_sizes([len(order) for order in orders])
-        return [part[order.argsort()] for part, order in zip(by_chunk, orders, strict=True)]
+        return self._merge_down(self._merge_up(self._norm(x).view(len(x) // self._per_token, -1)))
+
+    def finish(self, tokens: Tensor, chunks: Sequence[TowerInput]) -> Sequence[Tensor]:
+        orders = [self._order(chunk)[0] for chunk in chunks]
+        counts = list(map(len, orders))
+        parts = tokens[: sum(counts)].split_with_sizes(counts)
+        return [part[order.argsort()] for part, order in zip(parts, orders, strict=True)]

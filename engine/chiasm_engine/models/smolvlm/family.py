@@ -5,7 +5,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from chiasm_engine.checkpoint import Checkpoint, merged, parse_config
 from chiasm_engine.errors import InvalidRequestError
-from chiasm_engine.models.family import ClipSampling, ClipTiming, Family, Layout, PlanContext, Tower
+from chiasm_engine.models.family import ClipSampling, ClipTiming, Family, Layout, PlanContext
 from chiasm_engine.models.smolvlm import tiling
 from chiasm_engine.models.smolvlm.config import LLAMA_DEFAULTS, Config, Options, ProcessorConfig
 from chiasm_engine.shapes import Size
@@ -13,6 +13,7 @@ from chiasm_engine.validation import parse
 
 if TYPE_CHECKING:
     from chiasm_engine.layers.builder import LayerBuilder
+    from chiasm_engine.layers.vision import StagedTower
 
 _WORDS_PER_FRAME = 16  # tokens of the time stamp and the markers
 
@@ -61,7 +62,7 @@ class SmolVLM(Family):
         tile_tokens = self._config.tokens_per_tile
         return tiling.plan_clip(size, timing, edge, tile, processor.resample, tile_tokens)
 
-    def build_tower(self, build: "LayerBuilder") -> Tower:
+    def build_tower(self, build: "LayerBuilder") -> "StagedTower":
         from chiasm_engine.models.smolvlm.tower import SmolVLMTower
 
         return SmolVLMTower(build, self._config, self._processor)

@@ -1,11 +1,11 @@
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from chiasm_engine.kernels.interface import Activation
+from chiasm_engine.kernels.interface import Activation, Segments
 from chiasm_engine.layers.builder import LayerBuilder
-from chiasm_engine.layers.vision import PatchEmbedding, VisionBlock, tile_patches
-from chiasm_engine.models.family import ChunkInput
+from chiasm_engine.layers.vision import PatchEmbedding, TiledTower, TowerInput, VisionBlock
 from chiasm_engine.models.smolvlm.config import Config, ProcessorConfig, VisionConfig
 from chiasm_engine.shapes import Heads
 
@@ -25,20 +25,21 @@ def _block(build: LayerBuilder, config: VisionConfig) -> VisionBlock:
     )
 
 
-class SmolVLMTower:
+class SmolVLMTower(TiledTower):
     def __init__(self, build: LayerBuilder, config: Config, pixels: ProcessorConfig) -> None:
         vision, tower = config.vision_config, build.at("model.vision_model")
         width, patch = vision.hidden_size, vision.patch_size
-        self.patch_size = patch
+        self.kernels, self.patch_size = build.kernels, patch
         self._side = vision.image_size // patch
+        self.least_bucket = self.largest_chunk = self._side**2
         self._merge = config.scale_factor
         embeddings = tower.at("embeddings")
         product = build.linear_of(
             embeddings.matrix("patch_embedding.weight", width, 3, patch, patch).flatten(1),
             embeddings.floats("patch_embedding.bias", width),
         )
-        self._embed = PatchEmbedding(product, *pixels.normalisation)
-        self._positions = embeddings.floats("position_embedding.weight", self._side**2, width)
+        self._embed = PatchEmbedding(build.kernels, product, *pixels.normalisation)
+        self._positions = embeddings.on_device("position_embedding.weight", self._side**2, width)
         self._blocks = [
             _block(tower.at(f"encoder.layers.{i}"), vision) for i in range(vision.num_hidden_layers)
         ]
@@ -47,12 +48,15 @@ class SmolVLMTower:
             {"proj": config.text_config.hidden_size}, width * self._merge**2
         )
 
-    def __call__(self, chunks: Sequence[ChunkInput]) -> Sequence[Tensor]:
-        patches = tile_patches([chunk.pixels for chunk in chunks], self.patch_size)
-        x = self._embed(patches, self._positions.repeat(len(chunks), 1))
+    def compute(self, patches: Tensor, tiles: Segments) -> Tensor:
+        x = self._embed(patches, self._positions)
         for block in self._blocks:
-            x = block(x, [self._side**2] * len(chunks))
+            x = block(x, tiles)
         # Each merge-by-merge square of patches becomes one token, row by row.
         merge, width = self._merge, x.shape[1]
         squares = self._norm(x).view(-1, merge, self._side // merge, merge * width).transpose(1, 2)
-        return self._project(squares.contiguous().view(-1, merge**2 * width)).chunk(len(chunks))
+        return self._project(squares.contiguous().view(-1, merge**2 * width))
+
+    def finish(self, tokens: Tensor, chunks: Sequence[TowerInput]) -> Sequence[Tensor]:
+        tiles = torch.unflatten(tokens, 0, (-1, (self._side // self._merge) ** 2))
+        return tiles[: len(chunks)].unbind()

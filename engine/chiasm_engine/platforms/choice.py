@@ -1,0 +1,47 @@
+"""Opens the platform for a placement. Each device's libraries are imported only if it is used."""
+
+from pathlib import Path
+
+import torch
+
+from chiasm_engine.devices import Placement
+from chiasm_engine.kernels.static import StaticKernels
+from chiasm_engine.model import Model
+from chiasm_engine.platforms.cpu import CpuPlatform, fastest_kernels
+from chiasm_engine.platforms.cuda import CudaPlatform, take_gpu
+from chiasm_engine.platforms.hpu import HpuPlatform
+from chiasm_engine.platforms.interface import Platform
+from chiasm_engine.settings import HardwareSettings
+
+
+def open_platform(
+    model: Model,
+    hardware: HardwareSettings,
+    placement: Placement,
+    core_board: Path | None = None,
+    *,
+    for_tower: bool = False,
+) -> Platform:
+    platform = _open(model, placement, hardware.static_shapes, core_board, for_tower)
+    platform.warms_up = not hardware.skip_warmup
+    return platform
+
+
+def _open(
+    model: Model, placement: Placement, static: bool, core_board: Path | None, for_tower: bool
+) -> Platform:
+    dtype = getattr(torch, model.compute_dtype(placement.device))
+    fp8_cache = model.settings.kv_cache_dtype == "fp8"
+    if placement.device == "hpu":
+        mrope = model.family.decoder_shape.rope_sections is not None
+        return HpuPlatform(placement, dtype, fp8_cache=fp8_cache, mrope=mrope)
+    if placement.device == "cpu":
+        if static:
+            return CpuPlatform(StaticKernels(torch.device("cpu"), dtype, fp8_cache=fp8_cache))
+        return CpuPlatform(fastest_kernels(core_board, fp8_cache=fp8_cache))
+
+    from chiasm_engine.kernels.triton.ops import TritonKernels
+
+    kind = StaticKernels if static else TritonKernels
+    kernels = kind(take_gpu(placement.card), dtype, fp8_cache=fp8_cache)
+    return CudaPlatform(kernels, placement, own_stream=for_tower)

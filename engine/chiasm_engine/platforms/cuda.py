@@ -1,0 +1,85 @@
+"""NVIDIA GPUs: Triton kernels, NCCL, CUDA graphs, and a memory budget that torch enforces."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from chiasm_engine.devices import Placement
+from chiasm_engine.errors import StartupError
+from chiasm_engine.kernels.interface import Kernels
+from chiasm_engine.platforms.cpu import padding_for
+from chiasm_engine.platforms.interface import Function, Platform, Program
+
+_OLDEST_CAPABILITY = (8, 0)
+_SPARE = 0.03  # of the budget, for the allocator's rounding and for kernels that load later
+
+
+def take_gpu(index: int) -> torch.device:
+    if (found := torch.cuda.get_device_capability(index)) < _OLDEST_CAPABILITY:
+        raise StartupError(
+            f"{torch.cuda.get_device_name(index)} has compute capability {found[0]}.{found[1]}, "
+            "and the kernels need 8.0 or more; --device cpu serves without it"
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+class CudaPlatform(Platform):
+    backend = "nccl"
+
+    def __init__(self, kernels: Kernels, placement: Placement, *, own_stream: bool = False) -> None:
+        """With `own_stream`, this role's work never queues before another's in this process."""
+        super().__init__(kernels, padding_for(kernels))
+        self._placement = placement
+        self._stream = torch.cuda.Stream(placement.card) if own_stream else None  # type: ignore[no-untyped-call]
+        self._graph_pool = torch.cuda.graph_pool_handle()
+        # An allocation beyond this raises, so a role can never take its neighbour's memory.
+        torch.cuda.set_per_process_memory_fraction(placement.process_budget, placement.card)
+        torch.cuda.empty_cache()
+        self._reserved_by_others = torch.cuda.memory_reserved(placement.card)
+
+    def enter_thread(self) -> None:
+        super().enter_thread()
+        torch.set_num_threads(1)  # the host's work is too small to share out
+        torch.cuda.set_device(self._placement.card)
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.default_stream())  # which loaded the weights
+            torch.cuda.set_stream(self._stream)
+
+    def capture(self, program: Program, *inputs: Tensor) -> Function:
+        # Triton compiles and cuBLAS starts up at first use, which a capture does not allow. The
+        # step may be a real one: its replay only stores the same keys and values again.
+        program(*inputs)
+        graph = torch.cuda.CUDAGraph()
+        # By thread, because a tower or NCCL's watchdog may be using the device meanwhile.
+        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
+            output = program(*inputs)
+
+        def replay(*_: Tensor) -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+    def measure_room(self, rehearse: Callable[[], None], graph_bytes: int | None) -> int:
+        placement, index = self._placement, self._placement.card
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(index)
+        rehearse()
+        torch.cuda.synchronize(index)
+        peak = torch.cuda.max_memory_reserved(index)
+        torch.cuda.empty_cache()
+        held = torch.cuda.memory_reserved(index)
+        free, total = torch.cuda.mem_get_info(index)
+
+        working = peak - held
+        if graph_bytes is not None:  # graphs share a pool of their own, which eager steps bound
+            working += working + graph_bytes
+        for_tower = (placement.process_budget - placement.budget) * total
+        unused = min(
+            placement.budget * total - (held - self._reserved_by_others),
+            placement.process_budget * total - held - for_tower,
+            free - for_tower,  # less, if another program is on the card
+        )
+        return int(unused - working - _SPARE * placement.budget * total)

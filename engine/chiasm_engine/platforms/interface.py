@@ -1,0 +1,79 @@
+"""One role's device: its kernels, its memory, its collectives and its way to replay a step."""
+
+import enum
+from collections.abc import Callable
+from typing import ClassVar, Protocol
+
+import torch
+from torch import Tensor
+
+from chiasm_engine.kernels.interface import Kernels
+from chiasm_engine.layers.group import Group
+from chiasm_engine.platforms.collectives import ProcessGroup
+
+Function = Callable[..., Tensor]  # of tensors, and of tuples of them
+
+_MOST_COMPILED_SHAPES = 4096
+
+
+class Padding(enum.Enum):
+    NONE = enum.auto()  # every decode batch size has a graph of its own
+    DECODE = enum.auto()  # decode batches are padded to buckets, and other steps run as they are
+    ALL = enum.auto()  # every shape is a bucket
+
+
+class Program(Protocol):
+    """A step, in two stages. The second calls nothing but kernels and the group's sums."""
+
+    def prepare(self, *inputs: Tensor) -> tuple[Tensor, ...]: ...
+
+    def compute(self, *prepared: Tensor) -> Tensor: ...
+
+    def __call__(self, *inputs: Tensor) -> Tensor: ...
+
+
+class Platform:
+    backend: ClassVar[str]  # torch.distributed's
+    # Whether a step's inputs lie at the same addresses each time, or come as new tensors.
+    keeps_inputs: ClassVar[bool] = True
+
+    def __init__(self, kernels: Kernels, padding: Padding) -> None:
+        self.kernels = self.sampling_kernels = kernels
+        self.padding = padding
+        self.group = Group()
+        self.warms_up = True  # or else each shape is compiled or captured when it first occurs
+
+    def join(self, meeting_file: str, rank: int, ranks: int) -> None:
+        self.group = ProcessGroup(self.backend, self.kernels, meeting_file, rank, ranks)
+
+    def enter_thread(self) -> None:
+        """Called by each thread that will run the model: torch keeps these settings by thread."""
+        torch.set_grad_enabled(False)
+
+    def compile(self, function: Function) -> Function:
+        """A faster `function`, for inputs whose shapes are buckets."""
+        return function
+
+    def capture(self, program: Program, *inputs: Tensor) -> Function:
+        """A faster `program` for these inputs. Its output lasts until any graph's next use."""
+        return self.compile(program.__call__)
+
+    def measure_room(self, rehearse: Callable[[], None], graph_bytes: int | None) -> int | None:
+        """The bytes left for the KV cache, or None for a device that has no budget.
+
+        `rehearse` runs the largest steps. `graph_bytes` is the size of all graphs' outputs, if
+        there will be graphs.
+        """
+        return None
+
+
+def compile_by_shape(function: Function, backend: str | Callable[..., object]) -> Function:
+    """One whole graph for each shape, compiled when the shape first occurs."""
+    compiled = torch.compile(function, backend=backend, dynamic=False, fullgraph=True)
+    limits = ("recompile_limit", "accumulated_recompile_limit")
+
+    def call(*inputs: object) -> Tensor:
+        with torch._dynamo.config.patch(dict.fromkeys(limits, _MOST_COMPILED_SHAPES)):
+            return compiled(*inputs)
+
+    return call

@@ -1,0 +1,105 @@
+"""Runs the decoder over a step's spans: eagerly, or by replaying a graph for each shape."""
+
+from collections.abc import Container, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from chiasm_engine.kernels.interface import KVCache, PagedBatch, Rotation
+from chiasm_engine.layers.decoder import Decoder
+from chiasm_engine.platforms.interface import Function, Platform
+from chiasm_engine.platforms.warm_up import warm_up
+from chiasm_engine.scheduler.limits import Limits
+from chiasm_engine.scheduler.plan import StepPlan
+from chiasm_engine.shapes import FLOAT_BYTES
+from chiasm_engine.worker.batch import BatchBuffers
+from chiasm_engine.worker.passes import Pass, PassPlanner, PassShape
+from chiasm_engine.worker.sequence import SequenceState
+
+
+class DecoderProgram:
+    """From a pass's inputs to this rank's logits. It branches on shapes, and never on values."""
+
+    def __init__(self, decoder: Decoder, caches: Sequence[KVCache]) -> None:
+        self._decoder, self._caches = decoder, caches
+
+    def prepare(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        embeddings, token_ids, positions, is_media, *rest = inputs
+        words = self._decoder.vocabulary.embed(token_ids)
+        hidden = torch.where(is_media > 0, embeddings.to(words.dtype), words)
+        return hidden, *self._decoder.rotary(positions), *rest
+
+    def compute(self, *prepared: Tensor) -> Tensor:
+        hidden, cos, sin, output_rows, *batch = prepared
+        hidden = self._decoder.forward(hidden, Rotation(cos, sin), self._caches, PagedBatch(*batch))
+        if not len(output_rows):
+            return hidden[:0]
+        if len(output_rows) < len(hidden):
+            hidden = hidden.index_select(0, output_rows)
+        return self._decoder.own_logits(hidden)
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self.compute(*self.prepare(*inputs))
+
+
+class Runner:
+    def __init__(
+        self, decoder: Decoder, platform: Platform, limits: Limits, *, eager: bool = False
+    ) -> None:
+        self._decoder, self._platform, self._eager = decoder, platform, eager
+        self._planner = PassPlanner(limits, platform.padding)
+        self._program = DecoderProgram(decoder, decoder.new_caches(limits.blocks))
+        self._buffers = BatchBuffers(platform, decoder.shape.width, self._planner.largest)
+        self._graphs: dict[PassShape, Function] = {}
+
+    @property
+    def graph_bytes(self) -> int | None:
+        """What the graphs' outputs will take, if there are to be graphs."""
+        rows = sum(shape.outputs for shape in self._planner.buckets())
+        columns = self._platform.group.cut(self._decoder.shape.vocabulary).size
+        return None if self._eager else rows * columns * FLOAT_BYTES
+
+    def rehearse(self) -> Tensor:
+        """Runs the hungriest shapes on padding alone. Returns the largest logits."""
+        outputs = [self._run_empty(shape, recurs=False) for shape in self._planner.hungriest()]
+        return max(outputs, key=len)
+
+    def warm_up(self) -> None:
+        jobs = [partial(self._run_empty, s, recurs=True) for s in self._planner.buckets()]
+        jobs += [
+            partial(self._run_empty, s, recurs=False) for s in self._planner.unpadded_samples()
+        ]
+        warm_up(self._platform, "language model", jobs, lambda job: job())
+
+    def logits(
+        self, plan: StepPlan, states: Sequence[SequenceState], sampling: Container[int]
+    ) -> tuple[list[int], Tensor | None]:
+        """The spans among `sampling`, in some order, and a row of logits for each of them."""
+        passes, order, parts = self._planner.divide(plan.spans, sampling), [], []
+        for one in passes:
+            logits = self._run(one, plan, states)
+            rows = [row for row, member in enumerate(one.outputs) if member in sampling]
+            if not rows:
+                continue
+            logits = self._whole(logits)
+            order += [one.outputs[row] for row in rows]
+            if len(passes) == 1 and len(rows) == len(one.outputs):
+                return order, logits[: len(rows)]  # without the padding
+            parts.append(torch.stack([logits[row] for row in rows]))  # before a graph's next use
+        return order, torch.cat(parts) if parts else None
+
+    def _whole(self, own_logits: Tensor) -> Tensor:
+        logits = self._decoder.vocabulary.all_logits(own_logits)
+        return logits.to(self._platform.sampling_kernels.device)
+
+    def _run_empty(self, shape: PassShape, *, recurs: bool) -> Tensor:
+        return self._whole(self._run(Pass(shape, [], [], recurs), StepPlan(), []))
+
+    def _run(self, one: Pass, plan: StepPlan, states: Sequence[SequenceState]) -> Tensor:
+        inputs = self._buffers.load(one, plan, states)
+        if self._eager or not one.recurs:
+            return self._program(*inputs)
+        if one.shape not in self._graphs:
+            self._graphs[one.shape] = self._platform.capture(self._program, *inputs)
+        return self._graphs[one.shape](*inputs)

@@ -1,0 +1,70 @@
+"""How a fleet fits on the devices. Imports no Ray, so that a server can check it first."""
+
+import logging
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from chiasm.settings import Role, Settings
+from chiasm_engine.devices import Device, Shares, count_devices, share_devices
+from chiasm_engine.errors import StartupError
+from chiasm_engine.model import Model
+from chiasm_engine.preflight import check_language
+from chiasm_engine.settings import HardwareSettings
+
+logger = logging.getLogger(__name__)
+
+RESOURCES: dict[Device, str] = {"cuda": "GPU", "hpu": "HPU"}  # Ray's names
+
+
+def _shares(settings: Settings, device: Device, found: int) -> Shares:
+    fleet = settings.fleet
+    encoders = 0 if fleet.encoder == "colocated" else fleet.replicas("encoder").most
+    languages = fleet.replicas("language").most
+    return share_devices(device, found, settings.hardware, languages, encoders)
+
+
+def fit_to_machine(model: Model, settings: Settings) -> Settings:
+    """For a fleet on this machine alone: refuses one for which Ray would wait for ever.
+
+    The result names its device, because Ray also counts cards that torch cannot use.
+    """
+    device = check_language(model, settings.hardware, settings.language)
+    if device != "cpu":
+        _shares(settings, device, count_devices(device))
+    return replace(settings, hardware=replace(settings.hardware, device=device))
+
+
+def _device_among(hardware: HardwareSettings, resources: Mapping[str, float]) -> Device:
+    if hardware.device != "auto":
+        return hardware.device
+    return next((device for device, name in RESOURCES.items() if resources.get(name)), "cpu")
+
+
+def reservation(
+    role: Role, settings: Settings, cluster: Mapping[str, float]
+) -> tuple[Device, float]:
+    """What one replica asks of a cluster that has these resources now."""
+    device = _device_among(settings.hardware, cluster)
+    if role == "router" or device == "cpu":
+        return "cpu", 0
+    try:
+        shares = _shares(settings, device, int(cluster.get(RESOURCES[device], 0)))
+    except StartupError:  # the cluster's autoscaler may bring more
+        shares = Shares(settings.hardware.tensor_parallel_size, 1)
+    return device, shares.language if role == "language" else shares.encoder
+
+
+def assigned_device(
+    hardware: HardwareSettings, assigned: Mapping[str, float]
+) -> tuple[Device, float]:
+    """A replica's device, and its part of each card. It never takes one that Ray did not assign."""
+    device = _device_among(hardware, assigned)
+    if device == "cpu":
+        return device, 1.0
+    if not (amount := assigned.get(RESOURCES[device])):
+        raise StartupError(f"--device is {device}, but this replica has no {RESOURCES[device]}")
+    if hardware.device == "auto" and not count_devices(device):
+        logger.warning("torch cannot use this replica's %s, so the CPU serves", RESOURCES[device])
+        return "cpu", 1.0
+    return device, min(1.0, amount)

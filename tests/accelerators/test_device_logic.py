@@ -1,0 +1,167 @@
+"""The accelerator path above the kernels, with stand-ins for the device.
+
+Meta tensors hold no values and do not mix with the host's, so they expose a misplaced tensor and
+any look at a value. A recording of torch's operations replays as a CUDA graph does: on the same
+memory, with every Python value frozen.
+"""
+
+import contextlib
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks import gpu_speed
+from benchmarks.driver import Media
+from chiasm_engine.devices import Placement
+from chiasm_engine.errors import StartupError
+from chiasm_engine.kernels.reference import ReferenceKernels
+from chiasm_engine.kernels.static import StaticKernels
+from chiasm_engine.platforms.cpu import CpuPlatform
+from chiasm_engine.platforms.cuda import CudaPlatform
+from chiasm_engine.platforms.interface import Padding, Platform
+from chiasm_engine.sampling import Sampling
+from tests.support import workloads
+
+GIB = 1 << 30
+
+
+@pytest.fixture(scope="module", params=["smolvlm", "qwen2.5-awq", "deepseek-full"])
+def model(request, tmp_path_factory):
+    return workloads.open_model(workloads.checkpoint(request.param, tmp_path_factory.mktemp("m")))
+
+
+class Downloads(TorchDispatchMode):
+    """Counts copies from the meta device to the host, and lets them give zeros."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation, _, arguments=(), named=None):
+        named = named or {}
+        is_copy = operation is torch.ops.aten._to_copy.default
+        if is_copy and arguments[0].is_meta and named.get("device") == torch.device("cpu"):
+            self.count += 1
+            return torch.zeros(arguments[0].shape, dtype=arguments[0].dtype)
+        if operation is not torch.ops.aten.copy_.default:
+            tensors = [t for t in tree_leaves((arguments, named)) if torch.is_tensor(t) and t.ndim]
+            assert len({tensor.device for tensor in tensors}) < 2, f"{operation} mixes devices"
+        return operation(*arguments, **named)
+
+
+def test_a_step_and_a_tower_batch_each_wait_for_the_device_once(model):
+    platform = Platform(StaticKernels(torch.device("meta"), torch.bfloat16), Padding.ALL)
+    platform.warms_up = False
+    tower, driver = workloads.start_tower(model, platform), workloads.start_driver(model, platform)
+    with Downloads() as downloads:
+        embeddings = tower(workloads.chunks_for(model)[0])
+    assert downloads.count == 1
+    assert all(rows.is_cpu and rows.dtype == torch.float32 for rows in embeddings)
+
+    penalties = {"repetition_penalty": 1.1, "frequency_penalty": 0.5, "logit_bias": {3: 1.0}}
+    media = Media(2, np.zeros((4, model.family.decoder_shape.width), np.float32))
+    driver.add([1] * 30, Sampling(2, top_p=0.9, top_logprobs=3, **penalties), media)
+    driver.add([1], Sampling(2, top_k=5, min_p=0.1))
+    for waits in (0, 1, 1):  # the first step samples nothing
+        with Downloads() as downloads:
+            driver.step({1: b"\x0f"})
+        assert downloads.count == waits
+
+
+class RecordedGraph(TorchDispatchMode):
+    replays = 0
+
+    def __init__(self):
+        super().__init__()
+        self._calls = []
+
+    def __torch_dispatch__(self, operation, _, arguments=(), named=None):
+        assert operation is not torch.ops.aten._local_scalar_dense.default, "a capture cannot wait"
+        result = operation(*arguments, **(named or {}))
+        if not operation.is_view:
+            self._calls.append((operation, arguments, named or {}, result))
+        return result
+
+    def replay(self):
+        RecordedGraph.replays += 1
+        for operation, arguments, named, result in self._calls:
+            fresh = operation(*arguments, **named)
+            for place, value in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
+                if place.data_ptr() != value.data_ptr():
+                    place.copy_(value)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """torch.cuda for a card of 16 GiB, on which the weights take 4 and the largest step 1."""
+    card = SimpleNamespace(readings=iter([0]), free=12 * GIB, fraction=None)
+    stand_ins = {
+        "CUDAGraph": RecordedGraph,
+        "graph": lambda graph, pool, capture_error_mode: graph,
+        "memory_reserved": lambda index: next(card.readings, 4 * GIB),
+        "max_memory_reserved": lambda index: 5 * GIB,
+        "mem_get_info": lambda index: (card.free, 16 * GIB),
+        "set_per_process_memory_fraction": lambda part, index: setattr(card, "fraction", part),
+    }
+    idle = "graph_pool_handle empty_cache reset_peak_memory_stats synchronize set_device"
+    for name, stand_in in (dict.fromkeys(idle.split(), lambda *_: None) | stand_ins).items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    return card
+
+
+def test_cuda_graphs_of_padded_buckets_equal_unpadded_steps(model, card):
+    platform = CudaPlatform(StaticKernels(), Placement("cuda", 0.9, 0.9))
+    platform.warms_up = model.awq is not None  # the others capture in the middle of real steps
+    replays = RecordedGraph.replays
+    replayed = workloads.forced_logprobs(model, workloads.start_driver(model, platform))
+    assert RecordedGraph.replays > replays
+    oracle = workloads.start_driver(model, CpuPlatform(ReferenceKernels()))
+    torch.testing.assert_close(
+        replayed, workloads.forced_logprobs(model, oracle), atol=2e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("budget", "process_budget", "free", "graph_bytes", "room"),
+    [
+        (0.75, 0.75, 12, None, 12 - 4 - 1),
+        (0.75, 0.75, 12, GIB // 2, 12 - 4 - 1 - 1.5),
+        (0.5, 0.75, 12, None, 8 - 4 - 1),
+        (0.75, 0.75, 3, None, 3 - 1),  # another program holds part of the card
+        (0.5, 0.75, 7, None, 7 - 4 - 1),  # and a tower has yet to load
+    ],
+)
+def test_the_cache_gets_what_the_budget_leaves(
+    card, budget, process_budget, free, graph_bytes, room
+):
+    card.free = free * GIB
+    platform = CudaPlatform(StaticKernels(), Placement("cuda", budget, process_budget))
+    assert card.fraction == process_budget
+    spare = 0.03 * budget * 16
+    assert platform.measure_room(lambda: None, graph_bytes) == pytest.approx((room - spare) * GIB)
+
+
+def test_a_budget_that_is_too_small_is_explained(miniature, card, monkeypatch):
+    model = workloads.open_model(miniature)
+    platform = CudaPlatform(StaticKernels(), Placement("cuda", 0.3, 0.3))
+    with pytest.raises(StartupError, match="budget leaves 0: raise --gpu-memory-utilization"):
+        workloads.start_driver(model, platform, kv_cache_memory_bytes=None)
+
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
+
+    monkeypatch.setattr(StaticKernels, "pack_groups", exhausted)
+    with pytest.raises(StartupError, match=r"language model does not fit .* allocate 2 GiB"):
+        workloads.start_driver(model, platform)
+
+
+def test_the_gpu_benchmark_runs_at_a_small_size_on_the_cpu(tmp_path, capsys):
+    text = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 1}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 500}
+    with contextlib.chdir(tmp_path):
+        results = gpu_speed.measure(gpu_speed.Trial("cpu", text, 8, 4, 3, 1 << 20), tmp_path)
+    assert gpu_speed.report(results)
+    assert results.step_bytes == 2 * (256 * (512 + 256 + 3 * 64 + 500 + 3) + 512)
+    assert "batch 3:" in capsys.readouterr().out

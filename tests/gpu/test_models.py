@@ -1,0 +1,126 @@
+"""Whole miniatures on the Triton kernels: on a GPU if there is one, and otherwise interpreted.
+
+`make gpu-check` runs this folder without tests/conftest.py, so nothing here may need a server.
+"""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from chiasm_engine.devices import Placement
+from chiasm_engine.kernels.reference import ReferenceKernels
+from chiasm_engine.platforms.choice import open_platform
+from chiasm_engine.platforms.cpu import CpuPlatform
+from chiasm_engine.settings import HardwareSettings
+from tests.support import workloads
+from tests.support.triton_device import ON_GPU, triton_kernels
+
+pytestmark = [pytest.mark.cluster, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+
+FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+# The mean error, as a part of the values' spread. A mistake gives about 1.
+TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.12}
+CASES = [(name, "float32", {}) for name in ("smolvlm", "qwen2.5-awq", "deepseek-full")]
+if ON_GPU:
+    NAMES = ["smolvlm", "qwen2", "qwen2.5", "qwen2.5-awq", "deepseek-tiny", "deepseek-full"]
+    CASES = [(name, dtype, {}) for name in NAMES for dtype in TOLERANCES]
+    CASES += [(name, "float16", FP8) for name in ("qwen2", "deepseek-full")]
+
+
+@pytest.fixture(autouse=True)
+def _threads_as_they_were():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def platform_for(model, **hardware):
+    if ON_GPU:
+        return open_platform(model, HardwareSettings(**hardware), Placement("cuda", 0.5, 0.5))
+    platform = CpuPlatform(triton_kernels())
+    platform.warms_up = False
+    return platform
+
+
+def assert_near(actual, expected, tolerance):
+    assert actual.shape == expected.shape
+    assert (actual - expected).abs().mean() < tolerance * expected.std()
+
+
+@pytest.mark.parametrize(("name", "dtype", "lossy"), CASES, ids=str)
+def test_both_halves_equal_the_oracle(tmp_path, name, dtype, lossy):
+    model = workloads.open_model(workloads.checkpoint(name, tmp_path), dtype=dtype, **lossy)
+    platforms = platform_for(model), CpuPlatform(ReferenceKernels(fp8_cache=bool(lossy)))
+    chunks, _ = workloads.chunks_for(model)
+    chunks = chunks if ON_GPU else chunks[:1]
+    embeddings = [torch.cat(list(workloads.start_tower(model, p)(chunks))) for p in platforms]
+    assert_near(*embeddings, TOLERANCES[dtype])
+    sizes = {} if ON_GPU else {"lengths": (27, 2), "steps": 2}  # the interpreter is slow
+    drivers = (workloads.start_driver(model, platform) for platform in platforms)
+    logprobs = [workloads.forced_logprobs(model, driver, **sizes) for driver in drivers]
+    # A value that rounds the other way in an 8-bit cache moves by up to an eighth.
+    assert_near(*logprobs, 0.15 if lossy else TOLERANCES[dtype])
+
+
+@needs_gpu
+@pytest.mark.parametrize("static_shapes", [False, True])
+@pytest.mark.parametrize("name", ["qwen2.5", "deepseek-full"])
+def test_replayed_graphs_equal_eager_steps(tmp_path, name, static_shapes):
+    model = workloads.open_model(workloads.checkpoint(name, tmp_path), dtype="float16")
+    logprobs = []
+    for eager in (False, True):
+        platform = platform_for(model, static_shapes=static_shapes)
+        driver = workloads.start_driver(model, platform, enforce_eager=eager)
+        logprobs.append(workloads.forced_logprobs(model, driver, steps=20))
+    assert_near(*logprobs, 1e-3)
+
+
+@needs_gpu
+def test_a_step_waits_for_the_device_once(tmp_path):
+    model = workloads.open_model(workloads.checkpoint("qwen2.5", tmp_path))
+    driver = workloads.start_driver(model, platform_for(model))
+    options = {"top_p": 0.9, "repetition_penalty": 1.1, "logit_bias": {3: 1.0}, "top_logprobs": 2}
+    driver.add([1, 2, 3], workloads.Sampling(4, **options))
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        for _ in range(4):
+            with pytest.warns(UserWarning, match="synchronizing") as caught:
+                driver.step({0: b"\xff"})
+            assert sum("called a synchronizing" in str(w.message) for w in caught) == 1
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@needs_gpu
+def test_the_cache_fills_the_budget_and_nothing_can_exceed_it(tmp_path):
+    model = workloads.open_model(workloads.checkpoint("deepseek-tiny", tmp_path))
+    total = torch.cuda.mem_get_info()[1]
+    platform = open_platform(model, HardwareSettings(), Placement("cuda", 0.1, 0.1))
+    driver = workloads.start_driver(model, platform, kv_cache_memory_bytes=None)
+    assert workloads.forced_logprobs(model, driver).isfinite().all()
+    assert 0.07 * total < torch.cuda.memory_reserved() <= 0.1 * total
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(total // 10, dtype=torch.uint8, device="cuda")
+
+
+@needs_gpu
+def test_a_one_rank_nccl_sum_inside_a_captured_graph(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    model = workloads.open_model(workloads.checkpoint("qwen2.5", tmp_path))
+    alone = workloads.forced_logprobs(model, workloads.start_driver(model, platform_for(model)))
+    captured, all_reduce = [], dist.all_reduce
+
+    def watched(*arguments):
+        captured.append(torch.cuda.is_current_stream_capturing())
+        all_reduce(*arguments)
+
+    monkeypatch.setattr(dist, "all_reduce", watched)
+    platform = platform_for(model)
+    platform.join(str(tmp_path / "meeting"), 0, 1)
+    driver = workloads.start_driver(model, platform)
+    joined = workloads.forced_logprobs(model, driver)
+    del driver  # NCCL waits at its end for the graphs that hold its work
+    dist.destroy_process_group()
+    assert any(captured)
+    assert_near(joined, alone, 1e-3)
