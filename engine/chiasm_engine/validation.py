@@ -15,6 +15,7 @@ def explain(error: msgspec.MsgspecError, where: str = "") -> str:
     problem, _, path = str(error).partition(" - at `$")
     problem = problem.replace("Object contains unknown field", "unsupported field")
     problem = problem.replace("Object missing", "missing")
+    problem = problem.replace("Invalid enum value", "unsupported value")
     if not problem.startswith("JSON"):
         problem = problem[:1].lower() + problem[1:]
     location = (where + path.rstrip("`")).lstrip(".")

@@ -29,7 +29,7 @@ def test_status(server):
     assert {replica["pid"] for replica in replicas} < {p.pid for p in server.processes()}
     text = command("status", "--address", server.address).stdout
     assert text.startswith("mini: healthy")
-    assert all(f"{r['role']} {r['id']} (pid {r['pid']})" in text for r in replicas)
+    assert all(f"{r['role']:<8} {r['id']} (pid {r['pid']})" in text for r in replicas)
 
 
 def test_bench_puts_both_fronts_side_by_side(server):

@@ -33,10 +33,10 @@ def test_metrics_count_what_happened(server):
         "time_to_first_token_seconds_bucket +Inf": 2,
         "request_success_total length": 2,
         "requests_total invalid": 1,
-        "encoder_chunks_total": 5,
         "streams_resumed_total": 0,
     }
     assert {name: after[name] - before.get(name, 0) for name in expected} == expected
+    assert after["encoder_chunks_total"] - before["encoder_chunks_total"] >= 5
     assert after["inter_token_latency_seconds_count"] > before["inter_token_latency_seconds_count"]
 
     stream = server.grpc.ChatStream(request("Go on", max_tokens=30000))

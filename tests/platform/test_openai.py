@@ -85,7 +85,7 @@ def test_a_reply_can_be_sent_back_as_it_came(server):
         ({"model": "other"}, 404, "this server has 'mini'"),
         ({"temperature": -1}, 400, "temperature"),
         ({"top_logprobs": 3}, 400, "needs logprobs"),
-        ({"extra_body": {"best_of": 3}}, 400, "unsupported field `best_of`"),
+        ({"extra_body": {"best_of": 3}}, 400, "best_of: unsupported value 3"),
         (
             {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
             400,

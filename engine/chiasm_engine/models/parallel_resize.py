@@ -29,7 +29,8 @@ def resized_pixels(picture: Image, size: Size, resample: Resampling) -> Pixels:
 
     def down(left: int) -> None:
         strip = wide.crop((left, 0, min(left + _STRIP_COLUMNS, size.width), height))
-        out[:, left : left + strip.width] = strip.resize((strip.width, size.height), resample)
+        strip = strip.resize((strip.width, size.height), resample)
+        out[:, left : left + strip.width] = np.asarray(strip)
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(across, range(0, height, _STRIP_ROWS)))

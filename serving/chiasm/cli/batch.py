@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from tqdm import tqdm
 
@@ -39,7 +40,7 @@ def run(options: argparse.Namespace) -> None:
         raise ChiasmError(f"{options.input} has nothing to ask about")
     failures = 0
 
-    async def send(results: ResultFile, bar: "tqdm[None]") -> None:
+    async def send(results: ResultFile, bar: "tqdm[Any]") -> None:
         def record(result: Result) -> None:
             nonlocal failures
             results.add(result)

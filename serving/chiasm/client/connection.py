@@ -62,8 +62,9 @@ class Connection:
         try:
             yield
         except grpc.RpcError as error:
-            details, trailers = error.details() or error.code().name, error.trailing_metadata()
-            for name, value in trailers or ():  # type: ignore[misc]
+            details = error.details() or error.code().name
+            trailers: Any = error.trailing_metadata() or ()
+            for name, value in trailers:
                 if name == "retry-after":
                     raise OverloadedError(details, float(value)) from error
             if "refused" in details and details.startswith("failed to connect"):

@@ -18,7 +18,7 @@ Content = str | Image | Video | Pdf | os.PathLike[str] | bytes | PIL.Image.Image
 Prompt = Content | Sequence[Any]
 
 
-_MEDIA: dict[Any, type[Image | Video | Pdf]] = {
+_MEDIA: dict[str, type[Image | Video | Pdf]] = {
     "image_url": Image,
     "video_url": Video,
     "video": Video,
@@ -60,7 +60,7 @@ class Options(TypedDict, total=False):
 
 
 def _from_openai(part: Mapping[str, Any]) -> Content:
-    kind = part.get("type")
+    kind = str(part.get("type"))
     if kind == "text":
         return str(part["text"])
     if kind not in _MEDIA:

@@ -67,7 +67,7 @@ def _open(data: bytes, **options: str) -> tuple[InputContainer, VideoStream]:
 
 def _scan(container: InputContainer, stream: VideoStream) -> _Scan:
     durations: dict[int, int | None] = {}  # by timestamp
-    keys = []
+    keys: list[tuple[int, int]] = []
     for number, packet in enumerate(container.demux(stream)):
         if packet.pts is None:
             continue
