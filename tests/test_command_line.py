@@ -8,9 +8,11 @@ import sys
 import threading
 
 import pytest
+import yaml
 
 from chiasm.cli.flags import mapping, reference_table
-from chiasm.settings import FIELDS, flag, settings_from
+from chiasm.fronts.access import is_exposed
+from chiasm.settings import FIELDS, FrontSettings, flag, settings_from
 from chiasm.settings_file import read_settings_file
 from chiasm_engine.errors import StartupError
 from tests.support.server import PROJECT, command, free_ports
@@ -39,6 +41,9 @@ def serve(*arguments, **options):
         (["--mm-processor-kwargs", "{oops"], "invalid JSON"),
         (["--mm-processor-kwargs", "tiles=3"], "unsupported field `tiles`"),
         (["--max-model-len", "99999"], "more than the model's context"),
+        (["--lm-replicas", "3:2"], "--lm-replicas: the minimum of 3 is above the maximum"),
+        (["--router-replicas", "0:2"], "--router-replicas: there must be at least one"),
+        (["--ssl-certfile", "nowhere.pem"], "must be a PEM certificate"),
         (["--config", "nowhere.yaml"], "cannot read nowhere.yaml"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -89,6 +94,25 @@ def test_a_taken_port_is_one_line(miniature, port_flag):
 def test_no_server_is_one_line(arguments):
     address = f"127.0.0.1:{free_ports(1)[0]}"
     assert_one_line(command(*arguments, "--address", address), f"no server answers at {address}")
+
+
+def test_config_prints_the_same_settings_without_the_key(tmp_path):
+    (path := tmp_path / "s.yaml").write_text("model: a/b\nlm-replicas: 1:30\napi-key: hush")
+    flags = ["--served-model-name", "no: '\n# 名", "--limit-mm-per-prompt", "image=2"]
+    result = command("config", "--config", path, *flags)
+    (application,) = yaml.safe_load(result.stdout)["applications"]
+    settings = settings_from(application["args"])
+    assert settings.fleet.replicas("language") == (1, 30)  # YAML would read 1:30 as 90
+    assert settings.front.served_model_name == flags[1]
+    assert settings.intake.limit_mm_per_prompt == {"image": 2}
+    assert "hush" not in result.stdout + result.stderr
+
+
+def test_an_open_port_with_no_key_is_warned_of(monkeypatch):
+    monkeypatch.delenv("CHIASM_API_KEY", raising=False)
+    hosts = ["127.0.0.1", "::1", "localhost", "0.0.0.0", "::", "example.test"]
+    assert [is_exposed(FrontSettings(host)) for host in hosts] == [False] * 3 + [True] * 3
+    assert not is_exposed(FrontSettings("0.0.0.0", api_key="key"))
 
 
 def test_help_loads_neither_torch_nor_ray():

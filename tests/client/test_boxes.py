@@ -1,9 +1,14 @@
+import concurrent.futures
+
+import grpc
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 from chiasm import Box, ChiasmError
+from chiasm.cli.main import main
 from chiasm.client.boxes import draw_boxes, find_boxes
 from chiasm.v1 import inference_pb2 as pb
+from chiasm.v1 import inference_pb2_grpc
 
 
 def media(coordinates):
@@ -51,3 +56,27 @@ def test_drawing_outlines_a_copy():
     picture = Image.new("RGB", (200, 100), "white")
     drawn = draw_boxes(picture, [Box(20, 10, 150, 90, "cat")])
     assert drawn.getpixel((150, 50)) != drawn.getpixel((140, 50)) == picture.getpixel((150, 50))
+
+
+class Pointing(inference_pb2_grpc.InferenceServicer):
+    """No model that downloads here draws boxes."""
+
+    def ChatStream(self, request, context):
+        yield pb.ChatReply(text="<|box_start|>(500,0),")
+        seen = pb.MediaReport(coordinates="0-1000", original_size={"width": 100, "height": 200})
+        yield pb.ChatReply(text="(1000,500)<|box_end|>", finish_reason=1, media=[seen])
+
+
+def test_ask_draws_on_the_upright_picture(tmp_path):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    Image.new("RGB", (200, 100), "white").save(photo := tmp_path / "photo.png", exif=exif)
+    server = grpc.server(concurrent.futures.ThreadPoolExecutor(1))
+    inference_pb2_grpc.add_InferenceServicer_to_server(Pointing(), server)
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    flags = ["--address", address, "--image", photo, "--draw", tmp_path / "out.png"]
+    main(["ask", *map(str, flags), "Where?"])
+    server.stop(0)
+    drawn = Image.open(tmp_path / "out.png")
+    assert drawn.size == (100, 200)
+    assert ImageOps.invert(drawn).getbbox() == (50, 0, 100, 101)

@@ -217,7 +217,7 @@ def test_each_picture_may_have_its_own_resolution(stack, limits, size):
 @pytest.mark.parametrize(
     ("part", "options", "message"),
     [
-        (Picture(png(1), detail="tiny"), {}, "detail: invalid enum value 'tiny'"),
+        (Picture(png(1), detail="tiny"), {}, "detail: unsupported value 'tiny'"),
         (Picture(png(1), min_pixels=9, max_pixels=8), {}, "min_pixels is more than max_pixels"),
         (Picture(png_declaring(100_000_000, 1)), {"do_resize": False}, "would make 1562501 tiles"),
     ],
