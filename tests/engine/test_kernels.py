@@ -107,7 +107,7 @@ def test_a_row_is_the_same_to_the_bit_in_any_batch(native, library, kind):
     x = torch.randn(200, 300)
     together = native.linear(x, matrix)
     one_thread = NativeKernels(library, threads=1)
-    for rows in (1, 2, 3, 7):
+    for rows in range(1, 9):
         assert torch.equal(one_thread.linear(x[:rows], matrix), together[:rows])
 
 

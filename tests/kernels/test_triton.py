@@ -130,7 +130,10 @@ def test_a_captured_step_follows_new_lengths_and_routes(attention):
     head = kernels.pack(random_weight(128, 999, width), None, Activation.IDENTITY)
     up, down = (
         kernels.pack_groups([random_weight("fp8", *shape) for _ in range(8)], 8, activation)
-        for shape, activation in [((128, width), Activation.SWIGLU), ((width, 64), Activation(0))]
+        for shape, activation in [
+            ((128, width), Activation.SWIGLU),
+            ((width, 64), Activation.IDENTITY),
+        ]
     )
     gain, temperatures = torch.ones(width, device=DEVICE), torch.ones(4, device=DEVICE)
     keys, cache = torch.arange(4, device=DEVICE), attention.new_cache(kernels, 4 * 64)

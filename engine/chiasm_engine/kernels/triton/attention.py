@@ -93,8 +93,9 @@ def _attend(
     peaks = tl.full((ROWS,), -1e30, tl.float32)  # finite, so that a row that sees nothing is 0
     totals = tl.zeros((ROWS,), tl.float32)
     mixed = tl.zeros((ROWS, DIM_TILE), tl.float32)
-    for start in range(split * span, end, KEYS):
-        positions = start + tl.arange(0, KEYS)
+    # Counting from 0, or Triton 3.9 loses track of alignment and loads one number at a time.
+    for offset in range(0, end - split * span, KEYS):
+        positions = split * span + offset + tl.arange(0, KEYS)
         written = positions < end
         blocks = tl.load(table + positions // _BLOCK, mask=written, other=0).to(tl.int64)
         at = ((blocks * KV + kv_head) * _BLOCK + positions % _BLOCK) * (DIM + ROPE)
@@ -146,7 +147,7 @@ def _dot_width(width: int) -> int:
 def _choose_tile(decoding: bool, dim: int, dtype: torch.dtype) -> _Tile:
     """Each fits the 99 KiB of shared memory that sm_86 gives a program."""
     if dtype == torch.float32:  # no tensor cores, so sums and operands are all in registers
-        return _Tile(16, 16, 8, 1) if dim > 128 else _Tile(16, 32, 4, 2)
+        return _Tile(16, 16, 8, 1) if dim > 64 else _Tile(16, 32, 4, 2)
     if dim > 128:
         return _Tile(16, 32, 4, 3) if decoding else _Tile(32, 32, 8, 3)
     return _Tile(16, 64, 4, 3) if decoding else _Tile(128, 64, 8, 3)

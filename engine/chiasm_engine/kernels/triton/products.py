@@ -135,7 +135,7 @@ def _multiply(
 def _choose_tile(rows: int, matrix: Matrix, dtype: torch.dtype) -> _Tile:
     """Each fits the 99 KiB of shared memory that sm_86 gives a program."""
     if dtype == torch.float32:  # no tensor cores, so sums and operands are all in registers
-        tile = _Tile(16, 64, 32, 4, 2)
+        tile = _Tile(16, 64, 32, 4, 2) if matrix.zeros is None else _Tile(16, 16, 32, 8, 2)
     elif rows <= 16:
         tile = _Tile(16, 64, 128, 4, 4)
     elif rows <= 128 or matrix.zeros is not None:

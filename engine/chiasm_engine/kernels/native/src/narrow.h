@@ -37,6 +37,20 @@ INLINE vec load_fp8(const void *from) {
     return load_halves(&bits);
 }
 
+/* The same for `count` vectors. */
+INLINE void load_fp8_run(const char *from, vec *run, int count) {
+#if defined(__AVX2__) && LANES == 8
+    if (count == 2) { /* one register holds the halves of both */
+        __m256i bits = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128((void *)from)), 7);
+        bits &= _mm256_set1_epi16(~0x4000);
+        run[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(bits));
+        run[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(bits, 1));
+        return;
+    }
+#endif
+    UNROLL for (int v = 0; v < count; v++) run[v] = load_fp8(from + v * LANES);
+}
+
 /* LANES bytes, one to a lane. */
 INLINE ivec load_bytes(const void *from) {
 #if defined(__AVX512F__)

@@ -29,10 +29,9 @@ INLINE void multiply_strip(int rows, vec sums[][STRIP_VECTORS], const float *x, 
     _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++) {
         vec line[STRIP_VECTORS];
         __builtin_prefetch(cached(next, fp8, k * STRIP));
-        UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
-            const char *from = cached(strip, fp8, k * STRIP + v * LANES);
-            line[v] = fp8 ? load_fp8(from) : load(from);
-        }
+        const char *from = cached(strip, fp8, k * STRIP);
+        if (fp8) load_fp8_run(from, line, STRIP_VECTORS);
+        else UNROLL for (int v = 0; v < STRIP_VECTORS; v++) line[v] = load(from + v * sizeof(vec));
         FOR_EACH_SUM sums[r][v] =
             multiply_add(splat(x[r * row_stride + k * depth_stride]), line[v], sums[r][v]);
     }

@@ -1,6 +1,6 @@
 /* Products over fp8 and 4-bit weights.
  *
- * For one or two rows, weights are widened in registers as they stream past. For more, a stretch
+ * For one tile of rows, weights are widened in registers as they stream past. For more, a stretch
  * of a panel is widened once into the L1 cache and serves them all. Both widen exactly and add in
  * the same order, so a row's result does not depend on which of them ran. */
 #include "narrow.h"
@@ -30,10 +30,13 @@ INLINE code_map map_at(const matrix *m, int format, int64_t panel, int64_t k) {
 }
 
 INLINE void widen(int format, const char *from, const code_map *map, vec *pair) {
-    if (format == INT4) load_nibbles(from, pair);
+    if (format == FLOAT8) {
+        load_fp8_run(from, pair, 2);
+        return;
+    }
+    load_nibbles(from, pair);
     UNROLL for (int v = 0; v < 2; v++)
-        pair[v] = format == INT4 ? multiply_add(pair[v], map->scale[v], map->offset[v])
-                                 : load_fp8(from + v * LANES);
+        pair[v] = multiply_add(pair[v], map->scale[v], map->offset[v]);
 }
 
 static void finish(const job *j, int64_t row, int rows, int64_t panel, vec sums[][2]) {
@@ -44,21 +47,26 @@ static void finish(const job *j, int64_t row, int rows, int64_t panel, vec sums[
     finish_panel(j, row, rows, panel, sums);
 }
 
-/* Two panels at once, which gives enough sums to hide the latency of a multiply-add. */
-INLINE void multiply_thin(const job *j, int format, int rows, int64_t row, int64_t panel) {
+/* Returns the number of panels that it took. */
+INLINE int multiply_thin(const job *j, int format, int rows, int64_t row, int64_t panel) {
+    /* Few rows have too few sums to hide the latency of a multiply-add, so take two panels. */
+    const int panels = rows <= 2 ? 2 : 1;
     const matrix *m = &j->matrix;
     const int64_t stride = j->product.x_stride, step = step_bytes(format), bytes = m->depth * step;
     const char *weights = (const char *)m->weight + panel * bytes;
     const float *x = j->product.x + row * stride;
-    vec sums[2][2][2] = {0};
+    vec sums[2][TILE_ROWS][2];
+    UNROLL for (int p = 0; p < panels; p++)
+        UNROLL for (int r = 0; r < rows; r++) sums[p][r][0] = sums[p][r][1] = splat(0);
+
     for (int64_t start = 0; start < m->depth; start += m->scale_depth) {
-        const code_map maps[2] = {map_at(m, format, panel, start),
-                                  map_at(m, format, panel + 1, start)};
+        code_map maps[2];
+        UNROLL for (int p = 0; p < panels; p++) maps[p] = map_at(m, format, panel + p, start);
         const int64_t end = start + m->scale_depth;
         _Pragma("GCC unroll 2") for (int64_t k = start; k < end; k++) {
-            /* The next two panels, which follow each other. */
-            __builtin_prefetch(weights + 2 * (bytes + k * step), 0, 2);
-            UNROLL for (int p = 0; p < 2; p++) {
+            /* The next panels, which follow each other. */
+            __builtin_prefetch(weights + panels * (bytes + k * step), 0, 2);
+            UNROLL for (int p = 0; p < panels; p++) {
                 vec pair[2];
                 widen(format, weights + p * bytes + k * step, &maps[p], pair);
                 UNROLL for (int r = 0; r < rows; r++) {
@@ -69,14 +77,15 @@ INLINE void multiply_thin(const job *j, int format, int rows, int64_t row, int64
             }
         }
     }
-    UNROLL for (int p = 0; p < 2; p++) {
-        vec spilled[2][2]; /* passing `sums` itself would keep it in memory throughout */
+    UNROLL for (int p = 0; p < panels; p++) {
+        vec spilled[TILE_ROWS][2]; /* passing `sums` itself would keep it in memory throughout */
         UNROLL for (int r = 0; r < rows; r++) {
             spilled[r][0] = sums[p][r][0];
             spilled[r][1] = sums[p][r][1];
         }
         finish(j, row, rows, panel + p, spilled);
     }
+    return panels;
 }
 
 INLINE void widen_stretch(const matrix *m, int format, int64_t panel, int64_t start, int64_t length,
@@ -135,13 +144,19 @@ static void multiply_thick(const job *j, int64_t first_row, int64_t rows, int64_
 void multiply_quantised(const job *j, int64_t first_row, int64_t rows, int64_t first_panel,
                         int64_t end_panel) {
     const int fp8 = j->matrix.format == FLOAT8;
-    for (int64_t panel = first_panel; rows <= 2 && panel < end_panel; panel += 2) {
-        if (fp8 && rows == 1) multiply_thin(j, FLOAT8, 1, first_row, panel);
-        else if (fp8) multiply_thin(j, FLOAT8, 2, first_row, panel);
-        else if (rows == 1) multiply_thin(j, INT4, 1, first_row, panel);
-        else multiply_thin(j, INT4, 2, first_row, panel);
+    for (int64_t panel = first_panel; panel < end_panel;) {
+        switch (rows) {
+#define CASE(N)                                                      \
+    case N:                                                          \
+        panel += fp8 ? multiply_thin(j, FLOAT8, N, first_row, panel) \
+                     : multiply_thin(j, INT4, N, first_row, panel);  \
+        break;
+            FOR_EACH_TILE_HEIGHT(CASE)
+#undef CASE
+        default:
+            for (int64_t row = 0; row < rows; row += MOST_ROWS)
+                multiply_thick(j, first_row + row, min64(MOST_ROWS, rows - row), panel);
+            panel++;
+        }
     }
-    for (int64_t panel = first_panel; rows > 2 && panel < end_panel; panel++)
-        for (int64_t row = 0; row < rows; row += MOST_ROWS)
-            multiply_thick(j, first_row + row, min64(MOST_ROWS, rows - row), panel);
 }
