@@ -1,13 +1,12 @@
 """A pure function from what was seen in the cluster to a VisionService's status."""
 
-import re
 from typing import NamedTuple
 
 from chiasm.serve_config import NAME
+from chiasm.start_failures import startup_cause
 from chiasm_operator.names import Object
 
 _MOST_CHARACTERS = 1000
-_MARKED_CAUSE = re.compile(r"cannot start: <<(.+?)>>")
 
 
 class Finding(NamedTuple):
@@ -46,8 +45,8 @@ def condition(status: Object, kind: str) -> Object:
 
 def _cause(report: str) -> str:
     """Serve reports with a traceback. Finds the line that a person needs."""
-    if marked := _MARKED_CAUSE.findall(report):
-        return str(marked[-1])
+    if cause := startup_cause(report):
+        return cause
     lines = report.strip().splitlines()
     return lines[-1].strip() if lines else "no cause was given"
 

@@ -174,7 +174,7 @@ class Namespace:
         return self._call("PATCH", path, json=changes, headers=headers, params=params)
 
     def delete(self, path):
-        self._call("DELETE", path)
+        self._call("DELETE", path, params={"gracePeriodSeconds": 0})  # no kubelet would confirm
 
     def helm(self, *arguments, **options):
         own = _flags(kubeconfig=self.plane.kubeconfig, namespace=self.name)

@@ -7,6 +7,7 @@ import copy
 import itertools
 
 NODE = "no-kubelet"
+AGENT_PORT = 52365
 # Reserved for examples. They are only ever stored: an EndpointSlice refuses a loopback address.
 _POD_ADDRESSES = (f"192.0.2.{number}" for number in itertools.cycle(range(1, 255)))
 

@@ -24,7 +24,7 @@ class LocalPod:
         self.namespace, self.manifest = namespace, manifest
         self.container = manifest["spec"]["containers"][0]
         self.folder = Path(tempfile.mkdtemp(dir=namespace.plane.folder))
-        self._ports = collections.defaultdict(lambda: free_ports(1)[0])
+        self.ports = collections.defaultdict(lambda: free_ports(1)[0])
         volumes = {volume["name"]: volume for volume in manifest["spec"].get("volumes", [])}
         self._mounts = {
             mount["mountPath"]: self._fill(volumes[mount["name"]], claims or {})
@@ -66,7 +66,7 @@ class LocalPod:
     def port(self, number_or_name):
         named = {port["name"]: port["containerPort"] for port in self.container.get("ports", [])}
         is_name = isinstance(number_or_name, str)
-        return self._ports[named[number_or_name] if is_name else number_or_name]
+        return self.ports[named[number_or_name] if is_name else number_or_name]
 
     def start(self, replacing=None, environment=None):
         """`replacing` maps text in the command to what stands for it on this machine."""

@@ -33,6 +33,7 @@ def _serve_config(spec: Spec, settings: Settings) -> str:
     application["deployments"] = [
         {
             "name": role,
+            "max_surge_percent": 25,  # here there can always be a new pod for a new replica
             "ray_actor_options": {
                 "num_cpus": 0,
                 "num_gpus": group.gpus,

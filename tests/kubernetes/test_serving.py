@@ -1,0 +1,131 @@
+"""From `helm install` to an answer about a picture, through all that the operator renders."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+import trustme
+
+from chiasm.samples import PHOTO
+from tests.support import kuberay
+from tests.support.chart import CHART, documents, only
+from tests.support.local_pods import LocalPod, running_operator
+from tests.support.ray_pods import RayPods
+from tests.support.requirements import tool
+
+pytestmark = pytest.mark.cluster
+
+NAME, HOST = "chiasm-docs", "chiasm-docs.serving.svc"
+SMALL = {"sharedMemory": "256Mi"}
+MODEL = {
+    "model": "/models",
+    "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
+    "volumeMounts": [{"name": "models", "mountPath": "/models"}],
+    "apiKey": {"name": "api", "key": "api.key"},
+    "tls": {"secretName": "certificate", "caKey": "ca.crt"},
+    "settings": {"scaleUpDelay": 0, "scaleDownDelay": 5},
+    "head": SMALL,
+    "router": SMALL | {"replicas": {"min": 1}},
+    "encoder": SMALL | {"replicas": {"min": 0, "max": 1}},
+    "language": SMALL | {"replicas": {"min": 1}},
+}
+
+
+@pytest.fixture(scope="module")
+def namespace(plane):
+    namespace = plane.namespace("serving")
+    ca = trustme.CA()
+    issued = ca.issue_cert(HOST)
+    pems = {"ca.crt": ca.cert_pem, "tls.crt": issued.cert_chain_pems[0]}
+    pems["tls.key"] = issued.private_key_pem
+    secrets = {
+        "api": {"api.key": "open-$esame"},
+        "certificate": {key: pem.bytes().decode() for key, pem in pems.items()},
+    }
+    for name, entries in secrets.items():
+        namespace.create("secrets", {"metadata": {"name": name}, "stringData": entries})
+    namespace.helm("install", "chiasm", CHART, values={"models": {"docs": MODEL}})
+    with running_operator(namespace):
+        namespace.wait_for_reason(NAME, "Accepted", "Applied")
+        yield namespace
+
+
+@pytest.fixture(scope="module")
+def cluster(namespace, miniature):
+    def is_settled():
+        fault = namespace.condition(NAME, "Degraded")
+        assert fault["status"] == "False", fault["message"]
+        return namespace.condition(NAME, "Ready")["status"] == "True"
+
+    with RayPods(namespace, NAME, claims={"models": miniature}) as cluster:
+        cluster.run_until(is_settled)
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def grpc_address(namespace, cluster):
+    """Where the Service sends its gRPC port, by the endpoints that Kubernetes made for it."""
+    (port,) = (p for p in namespace.get(f"services/{NAME}")["spec"]["ports"] if p["port"] == 50051)
+    (part,) = namespace.find("endpointslices", f"kubernetes.io/service-name={NAME}")
+    (target,) = (found["port"] for found in part["ports"] if found["name"] == port["name"])
+    (name,) = kuberay.endpoints(namespace, NAME)
+    return f"127.0.0.1:{cluster.workers[name].port(target)}"
+
+
+def test_the_probes_pass_without_credentials_and_rays_dashboard_wants_its_token(cluster):
+    for pod in (cluster.head, *cluster.workers.values()):
+        assert all(map(pod.passes, ("startupProbe", "livenessProbe", "readinessProbe")))
+    url = cluster.dashboard.base_url.join("/api/serve/applications/")
+    assert httpx.get(url, trust_env=False).status_code == 401
+
+
+def test_the_line_in_the_notes_gets_an_answer(namespace, grpc_address):
+    notes = namespace.helm("get", "notes", "chiasm").stdout.splitlines()
+    lines = [line for line in notes if line.startswith("  ") and "port-forward" not in line]
+    script = "\n".join(lines).replace("127.0.0.1:50051", grpc_address)
+    folder = namespace.plane.folder
+    tools = [str(Path(tool(name)).parent) for name in ("kubectl", "grpcurl")]
+    environment = {
+        "KUBECONFIG": str(namespace.plane.kubeconfig),
+        "HOME": str(folder),
+        "PATH": os.pathsep.join([*tools, os.environ["PATH"]]),
+    }
+    done = subprocess.run(
+        ["sh", "-ec", script], env=environment, cwd=folder, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout[done.stdout.index("{") :])["text"]
+
+
+def test_helm_tests_picture_pulls_up_an_encoder_pod_which_then_goes(
+    namespace, cluster, grpc_address, stack
+):
+    def counts():
+        return [len(cluster.pods(role)) for role in ("router", "encoder", "language")]
+
+    def ask(**environment):
+        manifest = only(documents(namespace.helm("get", "hooks", "chiasm").stdout), "Pod")
+        pod = LocalPod(namespace, manifest).start({f"{HOST}:50051": grpc_address}, environment)
+        cluster.callback(pod.kill)
+        cluster.run_until(lambda: pod.process.poll() is not None)
+        return pod
+
+    assert ask(CHIASM_API_KEY="wrong").process.returncode != 0
+    assert counts() == [1, 0, 1]
+    tester = ask()
+    assert tester.process.returncode == 0, tester.log
+    expected = stack.ask(
+        PHOTO.read_bytes(), "What is in this picture?", max_tokens=32, ignore_eos=False
+    )
+    assert expected.text.strip() in tester.log
+
+    assert counts() == [1, 1, 1]
+    for role, deployment in cluster.application()["deployments"].items():
+        (pod,) = cluster.pods(role)
+        pids = {process.pid for process in pod.processes()}
+        assert all(replica["pid"] in pids for replica in deployment["replicas"])
+    cluster.shorten_idle_timeout()
+    cluster.run_until(lambda: counts() == [1, 0, 1])
