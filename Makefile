@@ -10,7 +10,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto $(PROTO) \
 	--plugin=$(BIN)/protoc-gen-mypy --plugin=$(BIN)/protoc-gen-mypy_grpc \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: setup run test test-cluster lint stubs docs chart
+.PHONY: setup run test test-cluster gpu-check lint stubs docs chart
 
 setup: .venv/installed
 
@@ -29,6 +29,10 @@ test: setup
 
 test-cluster: setup
 	$(BIN)/pytest -m cluster
+
+# With whichever Python has a CUDA build of torch: it needs no .venv, no Ray and no network.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """The whole path of a request in one process, without Ray: intake, encoder and engine."""
 
+import contextlib
 from collections.abc import AsyncGenerator, Callable, Sequence
 
 from chiasm.router.service import ChatService, Generate
@@ -19,16 +20,19 @@ class InProcessStack:
     ) -> None:
         self.model = model = Model(settings.model)
         starter = Starter(model, settings.hardware, new_kernels=new_kernels)
-        self.engine = starter.engine(settings.language)
-        self.decoders = DecoderPool(settings.decoder)
-        self.intake = Intake(model, self.decoders, UrlReader(settings.sources), settings.intake)
-        self.encoder = starter.encoder(self.decoders, settings.encoder)
+        with contextlib.ExitStack() as parts:  # a failed start leaves no thread or rank behind
+            self.engine = starter.engine(settings.language)
+            parts.callback(self.engine.close)
+            self.decoders = DecoderPool(settings.decoder)
+            parts.callback(self.decoders.close)
+            self.intake = Intake(model, self.decoders, UrlReader(settings.sources), settings.intake)
+            self.encoder = starter.encoder(self.decoders, settings.encoder)
+            parts.callback(self.encoder.close)
+            self._parts = parts.pop_all()
         self.service = ChatService(self.intake, self._backend, settings.model.model, model.max_len)
 
     def close(self) -> None:
-        self.engine.close()
-        self.encoder.close()
-        self.decoders.close()
+        self._parts.close()
 
     def _backend(self, media: Sequence[bytes]) -> Generate:
         def generate(request: GenerationRequest) -> AsyncGenerator[Output, None]:

@@ -17,6 +17,7 @@ from chiasm.cli.ask import print_answer
 from chiasm.cli.flags import chosen_settings
 from chiasm.client.grpc_client import Client
 from chiasm.defaults import DEFAULT_ADDRESS
+from chiasm.deployment.capacity import fit_to_machine
 from chiasm.deployment.embedded import embedded_ray, wait_while_ray_lives
 from chiasm.deployment.joined import joined_ray
 from chiasm.fronts.access import api_key, check_tls, is_exposed
@@ -28,7 +29,7 @@ from chiasm_engine.errors import ChiasmError, InvalidRequestError, StartupError
 from chiasm_engine.inputs.media_options import split_options
 from chiasm_engine.kernels.native.library import MISSING_WARNING, best_library
 from chiasm_engine.model import Model
-from chiasm_engine.scheduler.limits import limits_for
+from chiasm_engine.sharding import check_ranks
 
 if TYPE_CHECKING:
     from chiasm.deployment.running import RunningApplication
@@ -45,15 +46,16 @@ class _Progress:
             print(f"[{time.monotonic() - self._started:5.1f} s] {message}", file=sys.stderr)
 
 
-def _check_model(settings: Settings) -> None:
+def _checked(settings: Settings, *, local: bool) -> Settings:
     """Finds what the replicas would refuse, before the weights are downloaded."""
     model = Model(settings.model, weights=False)
-    limits_for(settings.language, model.family.decoder_shape, model.max_len)
+    check_ranks(model.family.decoder_shape, settings.hardware.tensor_parallel_size)
     UrlReader(settings.sources)
     try:
         split_options(model.family, settings.intake.mm_processor_kwargs, {})
     except InvalidRequestError as error:
         raise StartupError(str(error)) from error
+    return fit_to_machine(model, settings) if local else settings
 
 
 def _pinned(settings: Settings, *, local: bool) -> Settings:
@@ -151,7 +153,7 @@ def run(options: argparse.Namespace) -> None:
     check_tls(settings.front)
     if options.demo and settings.front.ssl_certfile:
         raise StartupError("--demo does not work with TLS; use `chiasm ask --tls`")
-    _check_model(settings)
+    settings = _checked(settings, local=not options.ray_address)
     if best_library() is None:
         say(f"Warning: {MISSING_WARNING}")
     if is_exposed(settings.front):
