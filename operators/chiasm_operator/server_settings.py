@@ -30,6 +30,7 @@ _DECIDED_BY = {
     "grpc_port": "service.grpcPort",
     "http_port": "service.httpPort",
 }
+_DEVICES = {"nvidia": "cuda", "gaudi": "hpu"}
 
 
 class UnusableSpecError(Exception):
@@ -55,6 +56,16 @@ def _range(replicas: Range) -> str:
     return f"{replicas.min}:{replicas.max or max(replicas.min, 1)}"
 
 
+def _device(spec: Spec) -> str:
+    """Named, so that a replica fails if it cannot use its card: `auto` would serve on the CPU.
+
+    The roles share the setting, so it is `auto` where they differ.
+    """
+    accelerator, encoder = spec.language.accelerator, spec.encoder
+    is_mixed = encoder.mode == "disaggregated" and encoder.accelerator != accelerator
+    return "auto" if is_mixed else _DEVICES.get(accelerator, "auto")
+
+
 def _field_for_flag(flag: re.Match[str]) -> str:
     name = flag[1].replace("-", "_")
     return (
@@ -73,6 +84,7 @@ def server_settings(spec: Spec) -> Settings:
         "router_replicas": _range(spec.router.replicas),
         "lm_replicas": _range(spec.language.replicas),
         "tensor_parallel_size": spec.language.tensor_parallel_size,
+        "device": _device(spec),
         "host": "0.0.0.0",
         "grpc_port": ROUTER_PORTS["grpc"],
         "http_port": ROUTER_PORTS["http"],

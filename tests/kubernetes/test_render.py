@@ -93,6 +93,22 @@ def test_each_replica_fits_its_own_group_alone_and_fills_the_pods_devices():
     ]
 
 
+@pytest.mark.parametrize(
+    ("language", "encoder", "device"),
+    [
+        ("nvidia", {"accelerator": "nvidia"}, "cuda"),
+        ("nvidia", {"mode": "colocated"}, "cuda"),
+        ("gaudi", {"accelerator": "gaudi"}, "hpu"),
+        ("nvidia", {}, "auto"),
+        ("none", {"accelerator": "nvidia"}, "auto"),
+    ],
+    ids=str,
+)
+def test_the_device_is_named_where_the_roles_agree_on_it(language, encoder, device):
+    service = ray_service(language={"accelerator": language}, encoder=encoder)
+    assert settings_from(application(service)["args"]).hardware.device == device
+
+
 def test_a_colocated_encoder_has_no_group_and_no_deployment():
     service = ray_service(encoder={"mode": "colocated"})
     assert list(pods(service)) == ["head", "router", "language"]

@@ -27,7 +27,10 @@ def _start_parameters(group: Group) -> dict[str, str]:
 
 
 def _serve_config(spec: Spec, settings: Settings) -> str:
-    """Serve's proxies stay off: with probes of ours on every group, KubeRay asks for none."""
+    """Serve's proxies stay off: with probes of ours on every group, KubeRay asks for none.
+
+    The actor options replace those of `build`, which sees only the pods that are up as it runs.
+    """
     config = serve_config(settings)
     (application,) = config["applications"]
     application["deployments"] = [
