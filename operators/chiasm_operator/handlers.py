@@ -15,11 +15,11 @@ from chiasm_operator.api import Api, ApiError
 from chiasm_operator.names import (
     ENDPOINT_SLICE,
     OWNED_KINDS,
-    RAY_SERVICE,
+    RAY_CLUSTER,
     SERVICE_LABEL,
     VISION_SERVICE,
 )
-from chiasm_operator.reconcile import reconcile
+from chiasm_operator.reconcile import has_kuberay, reconcile
 
 _log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def _watches(worklist: Worklist) -> tuple[kopf.OperatorRegistry, kopf.OperatorSe
     kopf.on.login(registry=registry)(kopf.login_via_client)
     kind = VISION_SERVICE
     kopf.on.event(kind.api_version, kind.plural, registry=registry)(service_changed)
-    for kind in (*OWNED_KINDS.values(), ENDPOINT_SLICE):
+    for kind in (*OWNED_KINDS.values(), RAY_CLUSTER, ENDPOINT_SLICE):
         kopf.on.event(kind.api_version, kind.plural, id=kind.plural, registry=registry)(
             part_changed
         )
@@ -87,7 +87,7 @@ def _watches(worklist: Worklist) -> tuple[kopf.OperatorRegistry, kopf.OperatorSe
 
 
 async def _notice_kuberay(api: Api, installed: asyncio.Event) -> None:
-    while not await asyncio.to_thread(api.is_installed, RAY_SERVICE):
+    while not await asyncio.to_thread(has_kuberay, api):
         await asyncio.sleep(_RETRY_SECONDS)
     installed.set()
 
@@ -109,7 +109,7 @@ async def operate(api: Api, health_endpoint: str) -> None:
 
     async with asyncio.TaskGroup() as tasks:
         worker = tasks.create_task(worklist.run())
-        if not api.is_installed(RAY_SERVICE):
+        if not has_kuberay(api):
             # kopf looks for kinds only as it starts, so it starts again once KubeRay is there.
             installed = asyncio.Event()
             waiting = tasks.create_task(_notice_kuberay(api, installed))

@@ -11,6 +11,7 @@ from chiasm_operator.names import (
     EVENT,
     MANAGER,
     OWNED_KINDS,
+    RAY_CLUSTER,
     RAY_SERVICE,
     SERVICE,
     SERVICE_LABEL,
@@ -28,6 +29,10 @@ _NO_KUBERAY = "KubeRay is not installed: the cluster has no RayService kind. Ins
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
+def has_kuberay(api: Api) -> bool:
+    return api.is_installed(RAY_SERVICE) and api.is_installed(RAY_CLUSTER)
+
+
 def _is_ours(found: Object, vision_service: Object) -> bool:
     """Either mark will do: someone may have removed the other, or restored a backup."""
     metadata, owner = found.get("metadata", {}), vision_service["metadata"]
@@ -41,12 +46,14 @@ def _is_refusal(error: ApiError) -> bool:
     return error.status in _REFUSALS or "typed patch object" in str(error)
 
 
-def _apply(api: Api, vision_service: Object, live: dict[str, Object]) -> Finding:
+def _apply(
+    api: Api, vision_service: Object, live: dict[str, Object], cluster: str | None
+) -> Finding:
     """Puts each object, as the API server returns it, into `live` under its kind."""
-    if not live[RAY_SERVICE.name] and not api.is_installed(RAY_SERVICE):
+    if not live[RAY_SERVICE.name] and not has_kuberay(api):
         return Finding(False, "KubeRayMissing", _NO_KUBERAY)
     try:
-        objects = render(vision_service, status.active_cluster(live[RAY_SERVICE.name]))
+        objects = render(vision_service, cluster)
     except UnusableSpecError as error:
         return Finding(False, "UnusableSpec", str(error))
     for wanted in objects:
@@ -66,10 +73,9 @@ def _apply(api: Api, vision_service: Object, live: dict[str, Object]) -> Finding
     return Finding(True, "Applied", "The spec has been applied.")
 
 
-def _follow_active_cluster(api: Api, name: str, live: dict[str, Object]) -> None:
+def _point_service(api: Api, name: str, service: Object, cluster: str | None) -> None:
     """KubeRay finishes a roll-over, and ends the old cluster, even if a later spec is refused."""
-    service = live[SERVICE.name]
-    selector = router_selector(name, status.active_cluster(live[RAY_SERVICE.name]))
+    selector = router_selector(name, cluster)
     if service and not selector.items() <= service["spec"].get("selector", {}).items():
         api.merge(SERVICE, name, {"spec": {"selector": selector}})
 
@@ -98,12 +104,16 @@ def reconcile(api: Api, name: str) -> Finding | None:
         return None  # the garbage collector removes what it owned
     live = {kind.name: api.get(kind, name) for kind in (RAY_SERVICE, SERVICE)}
     live = {kind: found if _is_ours(found, vision_service) else {} for kind, found in live.items()}
-    accepted = _apply(api, vision_service, live)
-    _follow_active_cluster(api, name, live)
+    # A slice carries its Service's labels, and a RayCluster its RayService's.
+    ours = f"{SERVICE_LABEL}={name}"
+    slices = api.find(ENDPOINT_SLICE, f"kubernetes.io/service-name={name},{ours}")
+    listed = api.find(RAY_CLUSTER, ours) if live[RAY_SERVICE.name] else []
+    clusters = {cluster["metadata"]["name"]: cluster for cluster in listed}
+    serving = status.cluster_to_serve(live[RAY_SERVICE.name], clusters, live[SERVICE.name], slices)
+    accepted = _apply(api, vision_service, live, serving)
+    _point_service(api, name, live[SERVICE.name], serving)
 
-    # A slice carries its Service's labels.
-    slices = api.find(ENDPOINT_SLICE, f"kubernetes.io/service-name={name},{SERVICE_LABEL}={name}")
-    seen = status.Seen(accepted, live[RAY_SERVICE.name], live[SERVICE.name], slices)
+    seen = status.Seen(accepted, live[RAY_SERVICE.name], clusters, live[SERVICE.name], slices)
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     before, after = vision_service.get("status", {}), status.status_of(vision_service, seen, now)
     if after != before:

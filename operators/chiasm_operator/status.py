@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from chiasm.serve_config import NAME
 from chiasm.start_failures import startup_cause
-from chiasm_operator.names import Object
+from chiasm_operator.names import RAY_CLUSTER_LABEL, Object
 
 _MOST_CHARACTERS = 1000
 
@@ -18,6 +18,7 @@ class Finding(NamedTuple):
 class Seen(NamedTuple):
     accepted: Finding
     ray_service: Object  # each is empty if there is none of ours
+    ray_clusters: dict[str, Object]
     service: Object
     endpoint_slices: list[Object]
 
@@ -33,6 +34,11 @@ def active_cluster(ray_service: Object) -> str | None:
 def _newest_cluster(ray_service: Object) -> Object:
     pending = _cluster(ray_service, "pending")
     return pending if pending.get("rayClusterName") else _cluster(ray_service, "active")
+
+
+def _pods(seen: Seen, cluster: Object) -> Object:
+    """Not the RayService's copy: KubeRay saves that only along with some other change."""
+    return dict(seen.ray_clusters.get(cluster.get("rayClusterName", ""), {}).get("status", {}))
 
 
 def _application(cluster: Object) -> Object:
@@ -51,12 +57,19 @@ def _cause(report: str) -> str:
     return lines[-1].strip() if lines else "no cause was given"
 
 
-def _degraded(ray_service: Object) -> Finding:
+def _is_taken_up(ray_service: Object) -> bool:
+    observed = ray_service.get("status", {}).get("observedGeneration")
+    return bool(observed == ray_service["metadata"]["generation"])
+
+
+def _degraded(seen: Seen) -> Finding:
+    ray_service = seen.ray_service
     ready = condition(ray_service.get("status", {}), "Ready")
-    if ready.get("reason") == "ValidationFailed":
+    # KubeRay leaves this reason in place after a correction, until the first pod is ready.
+    if ready.get("reason") == "ValidationFailed" and not _is_taken_up(ray_service):
         return Finding(True, "RefusedByKubeRay", f"KubeRay refuses it: {ready['message']}")
     cluster = _newest_cluster(ray_service)
-    pods = condition(cluster.get("rayClusterStatus", {}), "ReplicaFailure")
+    pods = condition(_pods(seen, cluster), "ReplicaFailure")
     if pods.get("status") == "True":
         return Finding(True, "PodsRefused", f"KubeRay cannot manage the pods: {pods['message']}")
     application = _application(cluster)
@@ -69,8 +82,8 @@ def _degraded(ray_service: Object) -> Finding:
     return Finding(False, "NoFault", "No fault has been reported.")
 
 
-def _waiting_for(cluster: Object) -> str:
-    head = condition(cluster.get("rayClusterStatus", {}), "HeadPodReady")
+def _waiting_for(seen: Seen, cluster: Object) -> str:
+    head = condition(_pods(seen, cluster), "HeadPodReady")
     if head.get("status") != "True":
         return "Waiting for the head pod." + (f" {head['message']}" if head.get("message") else "")
     deployments = _application(cluster).get("serveDeploymentStatuses", {})
@@ -84,18 +97,17 @@ def _progressing(seen: Seen, degraded: Finding) -> Finding:
         return Finding(False, "NotAccepted", "The spec has not been applied.")
     if degraded.holds and degraded.reason != "Unhealthy":
         return Finding(False, "Stalled", degraded.message)
-    observed = ray_service.get("status", {}).get("observedGeneration")
-    if observed != ray_service["metadata"]["generation"]:
+    if not _is_taken_up(ray_service):
         message = "Waiting for KubeRay to take up the RayService. Its operator must be running."
         return Finding(True, "WaitingForKubeRay", message)
     newest, active = _newest_cluster(ray_service), active_cluster(ray_service)
     if active is None:
-        return Finding(True, "Starting", _waiting_for(newest))
+        return Finding(True, "Starting", _waiting_for(seen, newest))
     if newest["rayClusterName"] != active:
         message = f"{active} serves until {newest['rayClusterName']} is ready."
-        return Finding(True, "RollingOver", f"{message} {_waiting_for(newest)}")
+        return Finding(True, "RollingOver", f"{message} {_waiting_for(seen, newest)}")
     if _application(newest).get("status") not in ("RUNNING", "UNHEALTHY"):
-        return Finding(True, "Updating", _waiting_for(newest))
+        return Finding(True, "Updating", _waiting_for(seen, newest))
     return Finding(False, "UpToDate", "The running fleet matches the spec.")
 
 
@@ -103,6 +115,26 @@ def _ready_routers(endpoint_slices: list[Object]) -> int:
     """With two IP families, each pod is in two slices."""
     endpoints = (found for part in endpoint_slices for found in part.get("endpoints") or [])
     return len({e["targetRef"]["name"] for e in endpoints if e["conditions"].get("ready")})
+
+
+def _has_ready_router(ray_cluster: Object) -> bool:
+    """KubeRay counts ready pods only in all, so they must outnumber those of the other groups."""
+    groups = ray_cluster["spec"]["workerGroupSpecs"]
+    others = sum(group["replicas"] for group in groups if group["groupName"] != "router")
+    return bool(ray_cluster.get("status", {}).get("readyWorkerReplicas", 0) > others)
+
+
+def cluster_to_serve(
+    ray_service: Object, ray_clusters: dict[str, Object], service: Object, slices: list[Object]
+) -> str | None:
+    """KubeRay switches once Serve runs, which may be before a router's pod has passed its probe.
+
+    Until one has, the old cluster keeps the Service.
+    """
+    active = active_cluster(ray_service)
+    current: str | None = service.get("spec", {}).get("selector", {}).get(RAY_CLUSTER_LABEL)
+    is_early = active in ray_clusters and not _has_ready_router(ray_clusters[active])
+    return current if is_early and current in ray_clusters and _ready_routers(slices) else active
 
 
 def _ready(routers: int, accepted: Finding, progressing: Finding, degraded: Finding) -> Finding:
@@ -130,7 +162,7 @@ def status_of(vision_service: Object, seen: Seen, now: str) -> Object:
     """The same sight gives the same status at any later time, so that it is written only once."""
     generation, before = vision_service["metadata"]["generation"], vision_service.get("status", {})
     routers = _ready_routers(seen.endpoint_slices)
-    degraded = _degraded(seen.ray_service)
+    degraded = _degraded(seen)
     progressing = _progressing(seen, degraded)
     findings = {
         "Accepted": seen.accepted,
@@ -150,7 +182,7 @@ def status_of(vision_service: Object, seen: Seen, now: str) -> Object:
             "lastTransitionTime": old["lastTransitionTime"] if old.get("status") == holds else now,
         }
 
-    cluster = _cluster(seen.ray_service, "active").get("rayClusterStatus", {})
+    cluster = _pods(seen, _cluster(seen.ray_service, "active"))
     status = {
         "observedGeneration": generation,
         "conditions": [as_condition(*item) for item in findings.items()],

@@ -52,10 +52,12 @@ def served_settings(namespace, name):
     return config["applications"][0]["args"]
 
 
-def start_cluster(namespace, name, cluster):
-    config = namespace.get(f"rayservices/{name}")["spec"]["rayClusterConfig"]
+def start_cluster(namespace, name, cluster, router_is_ready=True):
+    config = kuberay.create_cluster(namespace, name, cluster)
     for group in kuberay.groups(config):
-        kuberay.create_pod(namespace, kuberay.pod(config, cluster, group), ready=True)
+        ready = router_is_ready or group != "router"
+        kuberay.create_pod(namespace, kuberay.pod(config, cluster, group), ready)
+    kuberay.report_pods(namespace, cluster, 2 + router_is_ready)
     return kuberay.cluster_status(cluster)
 
 
@@ -78,15 +80,20 @@ def test_a_service_starts_serves_and_rolls_over_to_a_new_model(namespace):
     namespace.patch("visionservices/docs", {"spec": {"model": "org/next"}})
     namespace.wait_for_reason("docs", "Progressing", "WaitingForKubeRay")
     assert served_settings(namespace, "docs")["model"] == "org/next"
-    green = start_cluster(namespace, "docs", "green")
+    green = start_cluster(namespace, "docs", "green", router_is_ready=False)
     kuberay.report(namespace, "docs", active=blue, pending=green)
     namespace.wait_for_reason("docs", "Progressing", "RollingOver")
     assert kuberay.endpoints(namespace, "docs") == ["blue-router-0"]
 
+    kuberay.report(namespace, "docs", active=green)
+    namespace.wait_for_reason("docs", "Progressing", "UpToDate")
+    assert namespace.get("services/docs")["spec"]["selector"]["ray.io/cluster"] == "blue"
+
     # A later mistake must not strand the Service on the cluster that KubeRay is about to end.
     namespace.patch("visionservices/docs", {"spec": {"router": {"sharedMemory": "1Mi"}}})
     assert "sharedMemory" in namespace.wait_for_reason("docs", "Accepted", "UnusableSpec")
-    kuberay.report(namespace, "docs", active=green)
+    kuberay.set_readiness(namespace, "green-router-0", True)
+    kuberay.report_pods(namespace, "green", 3)
     wait_for(lambda: kuberay.endpoints(namespace, "docs") == ["green-router-0"], 60)
     namespace.patch("visionservices/docs", {"spec": {"router": None}})
     namespace.wait_for_reason("docs", "Progressing", "UpToDate")
@@ -103,10 +110,7 @@ def test_a_service_starts_serves_and_rolls_over_to_a_new_model(namespace):
 def test_drift_is_repaired_and_other_writers_are_left_alone(namespace):
     create(namespace, "drift")
     wanted = {path: found["spec"] for path, found in owned(namespace, "drift").items()}
-    cluster = wanted["rayservices/drift"]["rayClusterConfig"]
-    labels = namespace.get("rayservices/drift")["metadata"]["labels"]  # KubeRay copies them
-    cluster_object = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "spec": cluster}
-    namespace.create("rayclusters", cluster_object | {"metadata": {"name": "c", "labels": labels}})
+    kuberay.create_cluster(namespace, "drift", "c")
     scale = [{"op": "replace", "path": "/spec/workerGroupSpecs/1/replicas", "value": 3}]
     scaled = namespace.patch("rayclusters/c", scale)
 
@@ -152,6 +156,16 @@ def test_a_refusal_by_the_api_server_is_passed_on(namespace):
     language = {"placement": {"affinity": {"nodeAfinity": {}}}}
     namespace.create("visionservices", vision_service("typo", language=language))
     assert "nodeAfinity" in namespace.wait_for_reason("typo", "Accepted", "Refused")
+
+
+def test_a_refused_head_is_reported_though_the_ray_service_never_says_so(namespace):
+    create(namespace, "quota")
+    kuberay.report(namespace, "quota", pending={"rayClusterName": "red"})
+    kuberay.create_cluster(namespace, "quota", "red")
+    namespace.wait_for_reason("quota", "Ready", "Starting")
+    kuberay.report_pods(namespace, "red", 0, "ReplicaFailure", "exceeded quota")
+    wait_for(lambda: namespace.condition("quota", "Ready")["reason"] == "PodsRefused", 30)
+    assert "exceeded quota" in namespace.condition("quota", "Degraded")["message"]
 
 
 def test_the_operator_has_no_rights_that_it_does_not_use(namespace):

@@ -3,13 +3,18 @@
 import pytest
 
 from chiasm_operator.render.objects import render
-from chiasm_operator.status import Finding, Seen, condition, news, status_of
+from chiasm_operator.status import Finding, Seen, cluster_to_serve, news, status_of
 from tests.support.chart import as_stored, only, vision_service
-from tests.support.kuberay import cluster_status
+from tests.support.kuberay import cluster_status, pods_status
 
 OWNER = as_stored(vision_service())
 SERVICE = only(render(OWNER, None), "Service")
 APPLIED = Finding(True, "Applied", "")
+REFUSED = {"conditions": [{"type": "Ready", "reason": "ValidationFailed", "message": "too old"}]}
+CLUSTERS = {
+    "green": {"status": pods_status(3)},
+    "red": {"status": pods_status(0, "ReplicaFailure", "exceeded quota")},
+}
 TRACEBACK = """Traceback (most recent call last):
     raise RuntimeError("cannot start: <<" + f"{error}>>") from None
 RuntimeError: cannot start: <<the model has no revision 'v9'>>
@@ -24,7 +29,7 @@ def status(routers=0, before=None, now="noon", accepted=APPLIED, active=None, pe
     }
     pods = [{"targetRef": {"name": n}, "conditions": {"ready": n < routers}} for n in range(3)]
     slices = [{"endpoints": pods}, {"endpoints": pods}, {"endpoints": None}]
-    seen = Seen(accepted, ray_service, SERVICE, slices)
+    seen = Seen(accepted, ray_service, CLUSTERS, SERVICE, slices)
     return status_of(OWNER | {"status": before or {}}, seen, now)
 
 
@@ -68,11 +73,9 @@ SERVING = {"Ready": "Serving"}
             {"Degraded": "StartFailed"},
             "No module named 'chiasm'",
         ),
-        (
-            {"conditions": [{"type": "Ready", "reason": "ValidationFailed", "message": "too old"}]},
-            {"Degraded": "RefusedByKubeRay"},
-            "too old",
-        ),
+        (REFUSED | {"observedGeneration": 1}, {"Degraded": "RefusedByKubeRay"}, "too old"),
+        (REFUSED | {"pending": LOADING}, {"Progressing": "Starting"}, "Waiting for replicas"),
+        ({"pending": {"rayClusterName": "red"}}, {"Degraded": "PodsRefused"}, "exceeded quota"),
     ],
 )
 def test_conditions_say_what_is_happening(sight, expected, words):
@@ -82,11 +85,17 @@ def test_conditions_say_what_is_happening(sight, expected, words):
     assert found["readyRouters"] == sight.get("routers", 0)
 
 
-def test_pods_that_cannot_be_made_are_reported():
-    refusal = {"type": "ReplicaFailure", "status": "True", "message": "exceeded quota"}
-    found = status(pending={"rayClusterName": "b", "rayClusterStatus": {"conditions": [refusal]}})
-    assert true_conditions(found) == {"Degraded": "PodsRefused"}
-    assert "exceeded quota" in condition(found, "Ready")["message"]
+@pytest.mark.parametrize(
+    ("ready_pods", "old_is_ready", "expected"),
+    [(2, True, "blue"), (3, True, "green"), (2, False, "green")],
+)
+def test_the_old_cluster_serves_while_only_it_has_a_router(ready_pods, old_is_ready, expected):
+    objects = render(OWNER, "blue")
+    spec = only(objects, "RayService")["spec"]["rayClusterConfig"]
+    clusters = {"blue": {}, "green": {"spec": spec, "status": pods_status(ready_pods)}}
+    ray_service = {"status": {"activeServiceStatus": cluster_status("green")}}
+    slices = [{"endpoints": [{"targetRef": {"name": "a"}, "conditions": {"ready": old_is_ready}}]}]
+    assert cluster_to_serve(ray_service, clusters, only(objects, "Service"), slices) == expected
 
 
 def test_a_time_moves_only_when_its_condition_flips():

@@ -70,15 +70,30 @@ def create_pod(namespace, manifest, ready):
 
 def cluster_status(name, application="RUNNING", message="", **deployments):
     """Each of `deployments` is a status and a message."""
-    head = {"type": "HeadPodReady", "status": "True", "reason": "Ready", "message": ""}
-    head["lastTransitionTime"] = "2026-01-01T00:00:00Z"
     statuses = {role: {"status": s, "message": text} for role, (s, text) in deployments.items()}
     serve = {"status": application, "message": message, "serveDeploymentStatuses": statuses}
-    return {
-        "rayClusterName": name,
-        "rayClusterStatus": {"conditions": [head], "readyWorkerReplicas": 3},
-        "applicationStatuses": {"chiasm": serve},
-    }
+    return {"rayClusterName": name, "applicationStatuses": {"chiasm": serve}}
+
+
+def create_cluster(namespace, service, name):
+    """Returns its spec."""
+    owner = namespace.get(f"rayservices/{service}")
+    metadata = {"name": name, "labels": owner["metadata"]["labels"]}
+    cluster = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": metadata}
+    spec = owner["spec"]["rayClusterConfig"]
+    namespace.create("rayclusters", cluster | {"spec": spec})
+    return spec
+
+
+def pods_status(ready, condition="HeadPodReady", message=""):
+    """A RayCluster's status, with one condition that is true."""
+    holds = {"type": condition, "status": "True", "reason": condition, "message": message}
+    holds["lastTransitionTime"] = "2026-01-01T00:00:00Z"
+    return {"conditions": [holds], "readyWorkerReplicas": ready}
+
+
+def report_pods(namespace, cluster, *status):
+    namespace.patch(f"rayclusters/{cluster}/status", {"status": pods_status(*status)})
 
 
 def report(namespace, name, active=None, pending=None):

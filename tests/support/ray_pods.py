@@ -43,21 +43,13 @@ class RayPods(contextlib.ExitStack):
     def _start(self):
         # Short, since Ray's sockets lie below it.
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
-        self.callback(
-            lambda: os.system(
-                f"rm -rf /tmp/op-logs; cp -rL {self._folder}/ray/session_latest/logs /tmp/op-logs"
-            )
-        )  # DEBUG
         confined = embedded_environment(self._folder).items()
         self._environment = {k: v for k, v in confined if k not in SERVE_ENVIRONMENT} | {
             "RAY_OVERRIDE_RESOURCES": '{"TPU": 0}',
             "RAY_TMPDIR": str(self._folder),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(PROJECT), os.getenv("PYTHONPATH")])),
         }
-        service = self._namespace.get(f"rayservices/{self._name}")
-        self._config = service["spec"]["rayClusterConfig"]
-        cluster = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "spec": self._config}
-        self._namespace.create("rayclusters", cluster | {"metadata": {"name": CLUSTER}})
+        self._config = kuberay.create_cluster(self._namespace, self._name, CLUSTER)
 
         gcs, dashboard, client, metrics, self._grpc, self._http = free_ports(6)
         self._environment["RAY_ADDRESS"] = self._address = f"127.0.0.1:{gcs}"
@@ -147,6 +139,10 @@ class RayPods(contextlib.ExitStack):
     def application(self):
         return self.dashboard.get("/api/serve/applications/").json()["applications"]["chiasm"]
 
+    def resources_of(self, replica):
+        actor = self.dashboard.get(f"/logical/actors/{replica['actor_id']}").json()
+        return actor["data"]["detail"]["requiredResources"]
+
     def step(self):
         for pod in (self.head, self.autoscaler):
             assert pod.process.poll() is None, pod.log
@@ -158,6 +154,8 @@ class RayPods(contextlib.ExitStack):
             if (ready := pod.passes("readinessProbe")) != self._ready.get(name, False):
                 kuberay.set_readiness(self._namespace, name, ready)
                 self._ready[name] = ready
+        ready_pods = sum(self._ready.get(name, False) for name in self.workers)
+        kuberay.report_pods(self._namespace, CLUSTER, ready_pods)
         found = self.application()
         roles = {role: (d["status"], d["message"]) for role, d in found["deployments"].items()}
         status = kuberay.cluster_status(CLUSTER, found["status"], found["message"], **roles)
