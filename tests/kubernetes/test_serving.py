@@ -29,8 +29,10 @@ MODEL = {
     "settings": {"scaleUpDelay": 0, "scaleDownDelay": 5},
     "head": SMALL,
     "router": SMALL | {"replicas": {"min": 1}},
-    "encoder": SMALL | {"replicas": {"min": 0, "max": 1}},
-    "language": SMALL | {"replicas": {"min": 1}},
+    # Ray hands out these cards though there are none. As they differ, replicas may use the CPU.
+    "encoder": SMALL | {"replicas": {"min": 0, "max": 1}, "accelerator": "gaudi"},
+    "language": SMALL | {"replicas": {"min": 1}, "accelerator": "nvidia"},
+    "env": [{"name": "CUDA_VISIBLE_DEVICES", "value": "GPU-none"}],
 }
 
 
@@ -120,12 +122,14 @@ def test_helm_tests_picture_pulls_up_an_encoder_pod_which_then_goes(
     expected = stack.ask(
         PHOTO.read_bytes(), "What is in this picture?", max_tokens=32, ignore_eos=False
     )
+    assert expected.text.strip()
     assert expected.text.strip() in tester.log
 
     assert counts() == [1, 1, 1]
-    for role, deployment in cluster.application()["deployments"].items():
-        (pod,) = cluster.pods(role)
-        pids = {process.pid for process in pod.processes()}
-        assert all(replica["pid"] in pids for replica in deployment["replicas"])
+    deployments = cluster.application()["deployments"]
+    for role, devices in {"router": {}, "encoder": {"HPU": 1}, "language": {"GPU": 1}}.items():
+        (pod,), (replica,) = cluster.pods(role), deployments[role]["replicas"]
+        assert replica["pid"] in {process.pid for process in pod.processes()}
+        assert cluster.resources_of(replica) == devices | {f"chiasm-{role}": 1}
     cluster.shorten_idle_timeout()
     cluster.run_until(lambda: counts() == [1, 0, 1])

@@ -92,7 +92,7 @@ class LocalPod:
 
     @property
     def log(self):
-        return (self.folder / "log").read_text()
+        return (self.folder / "log").read_bytes().decode(errors="replace")  # keeps each \r
 
     def passes(self, probe):
         """As a kubelet asks: with no credentials, and trusting any certificate."""
