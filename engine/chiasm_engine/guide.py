@@ -38,11 +38,18 @@ class _Vocabulary:
         self.eos_token_id = self.special_token_ids[0]
         for token in self.special_token_ids:
             self.tokens[token] = b"<end %d>" % token
+        self._byte_ids = {data[0]: i for i, data in enumerate(self.tokens) if len(data) == 1}
 
     def __call__(self, text: str) -> list[int]:
         if not isinstance(text, str):
             raise TypeError("llguidance tries bytes first, and then knows to pass text")
-        return self._tokenizer.encode_plain(text)
+        ids, data = self._tokenizer.encode_plain(text), text.encode()
+        if b"".join(self.tokens[token] for token in ids) == data:
+            return ids
+        # The tokenizer has normalised the text, and the grammar wants it exactly as written.
+        return (
+            [self._byte_ids[byte] for byte in data] if set(data) <= self._byte_ids.keys() else ids
+        )
 
 
 class Guides:

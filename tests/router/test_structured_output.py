@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import shutil
 
 import jsonschema
 import msgspec
@@ -59,6 +60,15 @@ def test_choices_are_text_whatever_they_spell(stack):
         *(constrained(seed=s, choices=choices, extras={"temperature": 50}) for s in range(60))
     )
     assert {answer.text for answer in answers} == set(choices)
+
+
+def test_forced_text_is_not_normalised(new_stack, miniature, tmp_path):
+    """Qwen's tokenizers put text into NFC, which changes each of these."""
+    file = shutil.copytree(miniature, tmp_path / "nfc") / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"normalizer": {"type": "NFC"}}))
+    stack = new_stack(file.parent)
+    for choice in ("cafe\u0301 noir", "10 k\u2126 each", "\u095b\u0930\u093e"):
+        assert stack.answer(constrained(choices=[choice]))[0].text == choice
 
 
 def test_whitespace_cannot_loop_even_when_the_schema_asks_for_it(stack):
