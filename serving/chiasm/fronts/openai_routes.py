@@ -9,6 +9,7 @@ from chiasm.fronts.openai_errors import Json
 from chiasm.fronts.openai_replies import ChatReplies, CompletionReplies, Replies
 from chiasm.fronts.openai_requests import completion_request, parse_body, read_chat
 from chiasm.router.calls import Call
+from chiasm.router.replies import Piece
 from chiasm.router.service import ChatService
 from chiasm_engine.errors import InvalidRequestError
 from chiasm_engine.inputs.conversation import ChatRequest
@@ -25,8 +26,13 @@ async def _answer(
 ) -> Outcome:
     async def chunks() -> AsyncGenerator[Json, None]:
         async with contextlib.aclosing(service.stream(chat, call)) as pieces:
+            # OpenAI's stream helper needs choices to appear in order, and answers start in any.
+            unopened = range(1, 1 if chat.raw_prompts else chat.answers)
             async for piece in pieces:
                 yield replies.chunk(piece)
+                for index in unopened:
+                    yield replies.chunk(Piece(index=index))
+                unopened = range(0)
         if body.stream_options and body.stream_options.include_usage:
             yield replies.usage_chunk()
 
