@@ -7,6 +7,7 @@ import json
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
+from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
 from chiasm.fronts.openai_bodies import ChatBody
 from chiasm.fronts.openai_errors import error_reply
@@ -53,3 +54,39 @@ def test_the_stream_helper_rebuilds_answers_that_start_out_of_order(stack):
     assert [(c.index, c.message.content, len(c.logprobs.content)) for c in rebuilt] == [
         (c["index"], c["message"]["content"], 40) for c in stack.run(post())["choices"]
     ]
+
+
+def test_every_field_of_openais_request_may_be_null():
+    nulls = dict.fromkeys(CompletionCreateParamsBase.__annotations__)
+    assert read(**nulls | {"messages": HELLO}) == read(messages=HELLO)
+
+
+def test_hints_change_nothing():
+    def request(**hint):
+        parts = [
+            {"type": "text", "text": "Hi", **hint},
+            {"type": "image_url", "image_url": {"url": "data:,"}, **hint},
+            {"type": "file", "file": {"file_data": "AAAA", "filename": "a.pdf"}, **hint},
+        ]
+        tools = [{"function": {"name": "a"}, **hint}]
+        return {"messages": [{"role": "user", "content": parts, **hint}], "tools": tools}
+
+    hinted = request(cache_control={"type": "ephemeral"}, prompt_cache_breakpoint={})
+    hinted |= {"prompt_cache_options": {"mode": "explicit"}, "verbosity": "medium"}
+    assert read(**hinted, chat_template_kwargs={"enable_thinking": False}) == read(**request())
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"messages": HELLO, "length_penalty": 2}, "length_penalty"),
+        ({"messages": HELLO, "verbosity": "low"}, "verbosity"),
+        ({"messages": HELLO, "chat_template_kwargs": {"a": 1}}, "chat_template_kwargs"),
+        ({}, "messages"),
+    ],
+)
+def test_a_refusal_names_its_field_in_param(body, param):
+    with pytest.raises(InvalidRequestError) as caught:
+        read(**body)
+    status, reply = error_reply(caught.value)
+    assert (status, reply["error"]["param"]) == (400, param)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from chiasm.fronts.openai_parts import Body, Part
+from chiasm.fronts.openai_parts import Body, Hinted, Part
 
 Schema = dict[str, Any]
 # Fields of features that are not served, which clients nevertheless send empty.
@@ -24,7 +24,7 @@ class ToolCall(Body):
     index: int | None = None
 
 
-class Message(Body):
+class Message(Hinted):
     role: str
     content: str | list[Part] | None = None
     tool_calls: list[ToolCall] | None = None
@@ -47,7 +47,7 @@ class Function(Body):
     strict: bool | None = None
 
 
-class Tool(Body):
+class Tool(Hinted):
     function: Function
     type: Literal["function"] = "function"
 
@@ -82,6 +82,10 @@ class StreamOptions(Body):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
     continuous_usage_stats: Literal[False] | None = None
+
+
+class TemplateOptions(Body):
+    enable_thinking: Literal[False] | None = None
 
 
 class SharedBody(Body, kw_only=True):
@@ -135,6 +139,7 @@ class SharedBody(Body, kw_only=True):
     service_tier: Any = None
     safety_identifier: Any = None
     prompt_cache_key: Any = None
+    prompt_cache_options: Any = None
     prompt_cache_retention: Any = None
     prediction: Any = None
 
@@ -155,12 +160,15 @@ class ChatBody(SharedBody, kw_only=True):
     add_special_tokens: Literal[False] | None = None
     continue_final_message: Literal[False] | None = None
     echo: Literal[False] | None = None
-    chat_template_kwargs: Annotated[Schema, Meta(max_length=0)] | None = None
+    chat_template_kwargs: TemplateOptions | None = None
     modalities: list[Literal["text"]] | None = None
     reasoning_effort: Literal["none"] | None = None
     functions: NoEntries = None
     function_call: Literal["none"] | None = None
+    verbosity: Literal["medium"] | None = None
     audio: None = None
+    moderation: None = None
+    web_search_options: None = None
 
 
 class CompletionBody(SharedBody, kw_only=True):

@@ -23,7 +23,9 @@ _STATUSES = (
     (UnavailableError, 503, None),
     (Exception, 500, None),
 )
-_NAMED_FIELD = re.compile(r"(?:sampling\.)?([\w.\[\]]+): ")
+_NAMED_FIELD = re.compile(
+    r"(?:sampling\.)?([\w.\[\]]+): |(?:unsupported|missing required) field `(\w+)`"
+)
 
 
 def error_body(status: int, message: str, code: str | None = None) -> Json:
@@ -35,7 +37,7 @@ def error_body(status: int, message: str, code: str | None = None) -> Json:
         "error": {
             "message": message,
             "type": "rate_limit_error" if status == 429 else kind,
-            "param": field[1] if field else None,
+            "param": (field[1] or field[2]) if field else None,
             "code": code,
         }
     }

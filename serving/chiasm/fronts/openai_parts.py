@@ -17,7 +17,14 @@ class Body(Struct, forbid_unknown_fields=True):
     pass
 
 
-class _Resolution(Body, kw_only=True):
+class Hinted(Body, kw_only=True):
+    """Hints on what to cache change nothing, for caching is automatic."""
+
+    cache_control: Any = None
+    prompt_cache_breakpoint: Any = None
+
+
+class _Resolution(Hinted, kw_only=True):
     """Options may stand beside a part's URL, or on the part itself."""
 
     detail: str | None = None
@@ -48,9 +55,8 @@ class File(_Paged):
     filename: str | None = None
 
 
-class TextPart(Body, tag="text"):
+class TextPart(Hinted, tag="text"):
     text: str
-    cache_control: Any = None  # a hint; caching is automatic
 
 
 class ImagePart(_Resolution, tag="image_url"):
@@ -82,18 +88,19 @@ def count_parts(content: str | list[Part] | None) -> int:
     return len(content) + sum(len(listed) for listed in frames if isinstance(listed, list))
 
 
+_IGNORED = {"uuid", "filename", *Hinted.__struct_fields__}
+
+
 def _fields(part: Struct, source_field: str, label: str) -> dict[str, Any]:
     fields = msgspec.structs.asdict(part)
     source = fields.pop(source_field)
-    fields.pop("uuid", None)
     if isinstance(source, Struct):
         inner = {k: v for k, v in msgspec.structs.asdict(source).items() if v is not None}
         source = inner.pop("url" if "url" in inner else "file_data")
-        inner.pop("filename", None)
-        if clashes := [name for name in inner if fields[name] not in (None, inner[name])]:
+        if clashes := [name for name in inner if fields.get(name) not in (None, inner[name])]:
             raise InvalidRequestError(f"{label}: {clashes[0]} is given twice, with two values")
         fields |= inner
-    return {"source": source, "label": label, **fields}
+    return {"source": source, "label": label} | {k: fields[k] for k in fields.keys() - _IGNORED}
 
 
 def conversation_part(part: Part, label: str) -> conversation.Part:
