@@ -1,4 +1,5 @@
 import json
+import time
 
 import jsonschema
 import pytest
@@ -132,6 +133,9 @@ READ = ("a", '{"s": "</tool_call>", "n": 1.10}')
         (f"<tool_call>{ONE}", "", [READ]),
         (tagged('{"name": "b"}'), "", [("b", "{}")]),
         ("Hm " + tagged("{oops}"), "Hm " + tagged("{oops}"), []),
+        (tagged("{oops}") + "\n" + tagged(ONE), tagged("{oops}"), [READ]),
+        (tagged('{"name": "a}') + tagged(ONE), tagged('{"name": "a}'), [READ]),
+        (tagged('{"name": "a"') + tagged(ONE), tagged('{"name": "a"'), [READ]),
         ('<tool_call>\n{"name": "cut', '<tool_call>\n{"name": "cut', []),
     ],
 )
@@ -141,3 +145,10 @@ def test_calls_are_read_alike_however_the_text_is_cut(written, text, calls):
         read = [reader.push(written[at : at + size], last=at == starts[-1]) for at in starts]
         assert "".join(shown for shown, _ in read) == text
         assert [(c.name, c.arguments) for _, found in read for c in found] == calls
+
+
+def test_a_long_run_of_whitespace_does_not_hold_up_the_event_loop():
+    reader, blanks, started = ToolCallReader(), " " * 30_000, time.thread_time()
+    assert reader.push(blanks, last=False) == ("", [])
+    assert reader.push("a", last=False) == (blanks + "a", [])
+    assert time.thread_time() - started < 1

@@ -8,8 +8,8 @@ import msgspec
 from chiasm_engine.inputs.conversation import ToolCall
 from chiasm_engine.inputs.tool_prompts import CALL_END, CALL_START
 
-_PREFIXES = "|".join(re.escape(CALL_START[:length]) for length in range(len(CALL_START)))
-_MAY_PRECEDE_A_CALL = re.compile(rf"\s*(?:{_PREFIXES})\Z")
+# Up to the first closing tag that stands outside a string. No string spans lines.
+_CLOSED = re.compile(rf"""((?:"(?:[^"\\\n]|\\.)*+"?+|[^"])*?){CALL_END}""")
 
 
 class _Written(msgspec.Struct):
@@ -28,6 +28,12 @@ def _parse(text: str) -> ToolCall | None:
     return ToolCall(written.name, arguments, f"call_{secrets.token_hex(12)}")
 
 
+def _settled_length(text: str) -> int:
+    """What follows may yet turn out to be a call's tag, or the whitespace before it."""
+    begun = (n for n in range(len(CALL_START)) if text.endswith(CALL_START[:n]))
+    return len(text[: len(text) - max(begun)].rstrip())
+
+
 class ToolCallReader:
     """A call is given out whole, once it is closed. The whitespace around it is dropped."""
 
@@ -41,24 +47,20 @@ class ToolCallReader:
         while (start := self._held.find(CALL_START)) >= 0:
             before = self._held[:start].rstrip()
             shown, self._held = shown + before, self._held[len(before) :]
-            if not (call := self._take_call(last=last)):
+            body = self._held.partition(CALL_START)[2]
+            closed = _CLOSED.match(body) if CALL_END in body else None
+            if not (closed or last):  # at the very end, the closing tag may be missing
                 break
-            calls.append(call)
-            self.count += 1
+            rest = body[closed.end() :] if closed else ""
+            if call := _parse(closed[1] if closed else body):
+                calls.append(call)
+                self.count += 1
+            else:
+                shown += self._held.removesuffix(rest)
+            self._held = rest
         else:
-            undecided = _MAY_PRECEDE_A_CALL.search(self._held)
-            safe = undecided.start() if undecided else len(self._held)
+            safe = _settled_length(self._held)
             shown, self._held = shown + self._held[:safe], self._held[safe:]
         if last and (self._held.strip() or not self.count):
             shown += self._held
         return shown, calls
-
-    def _take_call(self, *, last: bool) -> ToolCall | None:
-        body = self._held.partition(CALL_START)[2]
-        # The closing tag may also stand inside a string, or be missing at the very end.
-        ends = [match.start() for match in re.finditer(CALL_END, body)] + [len(body)] * last
-        for end in ends:
-            if call := _parse(body[:end]):
-                self._held = body[end + len(CALL_END) :]
-                return call
-        return None
