@@ -92,8 +92,22 @@ def test_loops_are_caught(unit, most):
         '{"status": "not applicable"}, ' * 80,
         "".join(f"Line {n}: the same words again and again.\n" for n in range(300)),
         "Contents" + " ." * 200,
+        '  "not applicable",\n' * 80,
+        "Paid in full    none given\n" * 80,
+        "1 Large coffee 3.50 €\n" * 80,
     ],
-    ids=["zeros", "markdown", "html", "csv", "json", "numbered", "leader"],
+    ids=[
+        "zeros",
+        "markdown",
+        "html",
+        "csv",
+        "json",
+        "numbered",
+        "leader",
+        "list",
+        "columns",
+        "receipt",
+    ],
 )
 def test_real_tables_are_left_alone(table):
     assert tokens_until_loop(table) is None

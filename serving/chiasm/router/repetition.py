@@ -13,7 +13,11 @@ _LONGEST_PERIOD = 512
 # The least repeats, and the least tokens that they cover.
 _PROSE_LOOP = (5, 128)
 _ANY_LOOP = (100, 1024)
-_TABLE_MARKUP = re.compile(r"[|\t&{}]|</?t[dhr]|<[a-z]cel>|[,;]\S")
+_TABLE_MARKUP = re.compile(
+    r"[|\t&{}]|</?t[dhr]|<[a-z]cel>|[,;]\S"
+    r'|",\s+"'  # a JSON list of strings
+    r"|[^\s.!?] {2,}\S|\d ?\S? *\n"  # columns set apart by spaces, or lines that end in a figure
+)
 _WORD = re.compile(r"[^\W\d_]{2,3}")  # or a stretch of one, for scripts without spaces
 
 
