@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import threading
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -19,13 +20,17 @@ Source = str | os.PathLike[str] | bytes | PIL.Image.Image
 _URL = re.compile(r"(data|https?|file):", re.IGNORECASE)
 _PICTURE_BRANDS = (b"hei", b"hev", b"mif", b"msf", b"avi")
 _TS_PACKET_BYTES = 188
+# Requests are built on threads and may share a picture, which PIL loads and saves by changing it.
+_copying = threading.Lock()
 
 
-def _lossless_file(picture: PIL.Image.Image) -> bytes:
+def _lossless_file(shared: PIL.Image.Image) -> bytes:
+    with _copying:
+        picture, exif = shared.copy(), shared.getexif().tobytes()
     kind = "PNG" if picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
     if picture.mode in ("YCbCr", "HSV", "LAB"):
         picture = picture.convert("RGB")
-    picture.save(file := io.BytesIO(), kind, exif=picture.getexif(), compress_level=1)
+    picture.save(file := io.BytesIO(), kind, exif=exif, compress_level=1)
     return file.getvalue()
 
 
