@@ -1,8 +1,9 @@
 """From plain Python values to the proto's request."""
 
+import itertools
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
 import PIL.Image
@@ -105,9 +106,28 @@ def _tool_call(call: pb.ToolCall | Mapping[str, Any]) -> pb.ToolCall:
 
 
 def _message(message: Mapping[str, Any]) -> pb.Message:
-    fields = {key: value for key, value in message.items() if key not in ("name", "tool_call_id")}
+    # The `openai` package's messages hold empty fields for features that the proto lacks.
+    given = ((key, value) for key, value in message.items() if value not in (None, []))
+    fields = {key: value for key, value in given if key not in ("name", "tool_call_id")}
     parts, calls = _as_list(fields.pop("content", None)), _as_list(fields.pop("tool_calls", None))
     return pb.Message(parts=map(_part, parts), tool_calls=map(_tool_call, calls), **fields)
+
+
+def _in_call_order(messages: Sequence[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    """The server matches results to calls by their order alone."""
+    ids: list[object] = []
+
+    def place(result: Mapping[str, Any]) -> int:
+        wanted = result.get("tool_call_id")
+        return ids.index(wanted) if wanted in ids else len(ids)
+
+    for are_results, run in itertools.groupby(messages, lambda m: m.get("role") == "tool"):
+        turns = list(run)
+        if are_results:
+            turns.sort(key=place)
+        calls = _as_list(turns[-1].get("tool_calls"))
+        ids = [call.id if isinstance(call, pb.ToolCall) else call.get("id") for call in calls]
+        yield from turns
 
 
 def _take(fields: dict[str, Any], message: Any) -> dict[str, Any]:
@@ -125,7 +145,7 @@ def build_request(prompt: Prompt, options: Options) -> pb.ChatRequest:
         raise InvalidRequestError("give one json_schema, json_object, regex or list of choices")
     try:
         return pb.ChatRequest(
-            messages=list(map(_message, messages)),
+            messages=list(map(_message, _in_call_order(messages))),
             sampling=pb.Sampling(**sampling),
             structured_output=pb.StructuredOutput(**{k: _json_text(v) for k, v in wanted.items()}),
             tools=list(map(_tool, fields.pop("tools", None) or ())),
