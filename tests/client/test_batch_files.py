@@ -1,4 +1,5 @@
 import json
+import os
 
 import msgspec
 import pytest
@@ -45,6 +46,15 @@ def test_a_bad_line_is_one_bad_row(tmp_path, line, cause):
         bad.body()
 
 
+@pytest.mark.parametrize("rest", [b'"method": "GET", "body": {}', b'"body": "caf\xe9"', b'"x": 1'])
+def test_a_bad_line_keeps_a_custom_id_that_can_be_read(tmp_path, rest):
+    (path := tmp_path / "in").write_bytes(b'{"custom_id": "a", %b}' % rest)
+    (row,) = file_rows(path)
+    assert row.custom_id == "a"
+    with pytest.raises(InvalidRequestError, match=r"^line 1: "):
+        row.body()
+
+
 def test_a_repeated_custom_id_is_refused_with_both_lines(tmp_path):
     (path := tmp_path / "in").write_text("\n".join([*LINES, LINES[0]]))
     with pytest.raises(ChiasmError, match="line 3: its custom_id is already on line 1"):
@@ -56,6 +66,26 @@ def test_a_folder_gives_its_visible_media_in_order(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(png(1))
     assert [row.custom_id for row in folder_rows(tmp_path, "Why?", {})] == ["b.PNG", "sub/á.jpg"]
+
+
+def test_a_folder_that_cannot_be_listed_stops_the_job(tmp_path, monkeypatch):
+    def scandir(path, usual=os.scandir):  # permissions would not stop root
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied", path)
+        return usual(path)
+
+    (tmp_path / "locked").mkdir()
+    monkeypatch.setattr(os, "scandir", scandir)
+    with pytest.raises(ChiasmError, match="locked: Permission denied"):
+        list(folder_rows(tmp_path, "Why?", {}))
+
+
+def test_a_file_too_large_for_any_message_is_one_bad_row(tmp_path):
+    with (tmp_path / "film.mp4").open("wb") as file:
+        file.truncate(3 << 30)
+    (row,) = folder_rows(tmp_path, "Why?", {})
+    with pytest.raises(InvalidRequestError, match="too large to send"):
+        row.body()
 
 
 def result(name, status=200):
@@ -96,4 +126,10 @@ def test_someone_elses_file_is_left_untouched(tmp_path, content, cause):
 def test_two_jobs_cannot_share_an_output(tmp_path):
     (path := tmp_path / "out").write_bytes(line(result("failed", 500)))
     with ResultFile(path, {}), pytest.raises(ChiasmError, match="another job"):
+        ResultFile(path, {})
+
+
+def test_the_output_cannot_be_a_pipe(tmp_path):
+    os.mkfifo(path := tmp_path / "out")
+    with pytest.raises(ChiasmError, match="must be a plain file"):
         ResultFile(path, {})

@@ -48,6 +48,8 @@ class ResultFile:
 
     def __init__(self, path: Path, row_ids: Mapping[str | None, str]) -> None:
         """`row_ids` has the id of the job's row for each `custom_id`."""
+        if path.exists() and not path.is_file():
+            raise ChiasmError(f"a rerun reads {path}, so it must be a plain file")
         self.answered: set[str] = set()
         self._path = path
         self._file = _open_locked(path)

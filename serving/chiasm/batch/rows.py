@@ -2,6 +2,7 @@
 
 import base64
 import codecs
+import contextlib
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +19,7 @@ from chiasm_engine.validation import explain
 ID_PREFIX = "batch_req_"
 
 _CHAT = "/v1/chat/completions"
+_MOST_FILE_BYTES = 1_600_000_000  # in base64, just under protobuf's limit of 2 GiB
 _MEDIA_SUFFIXES = frozenset(
     [
         ".jpg",
@@ -50,7 +52,7 @@ _ENCODINGS = (
 
 class Row(NamedTuple):
     id: str  # a digest of what is asked, so that a rerun knows its own results
-    custom_id: str | None  # None for a line that cannot be read
+    custom_id: str | None  # None for a line where it cannot be read
     path: str
     body: Callable[[], bytes]  # raises InvalidRequestError
 
@@ -60,6 +62,10 @@ class _Line(msgspec.Struct, forbid_unknown_fields=True):
     body: msgspec.Raw
     url: str = _CHAT
     method: Literal["POST"] = "POST"
+
+
+class _Named(msgspec.Struct):
+    custom_id: str
 
 
 def _id(*facts: Any) -> str:
@@ -87,27 +93,41 @@ def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
         raise ChiasmError(f"{path}, after line {number}: it is not {encoding} text") from error
 
 
+def _custom_id(text: str) -> str | None:
+    try:
+        return msgspec.json.decode(text.encode(errors="replace"), type=_Named).custom_id
+    except (msgspec.MsgspecError, RecursionError):
+        return None
+
+
+def _row(number: int, text: str) -> Row:
+    try:
+        line = msgspec.json.decode(text.encode(), type=_Line)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        is_json = isinstance(error, msgspec.MsgspecError)
+        cause = explain(error) if is_json else "it is not UTF-8, or is nested too deeply"  # type: ignore[arg-type]
+        message = f"line {number}: {cause}"
+        return Row(_id(message), _custom_id(text), "", partial(_refuse, message))
+    body = bytes(line.body)
+    meaning = msgspec.Raw(msgspec.json.format(body, indent=-1))
+    return Row(
+        _id(line.custom_id, line.url, meaning), line.custom_id, line.url, partial(bytes, body)
+    )
+
+
 def file_rows(path: Path) -> Iterator[Row]:
     first_lines: dict[str, int] = {}
     for number, text in _numbered_lines(path):
-        try:
-            line = msgspec.json.decode(text.encode(), type=_Line)
-        except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-            is_json = isinstance(error, msgspec.MsgspecError)
-            cause = explain(error) if is_json else "it is not UTF-8, or is nested too deeply"  # type: ignore[arg-type]
-            message = f"line {number}: {cause}"
-            yield Row(_id(message), None, "", partial(_refuse, message))
-            continue
-        if (first := first_lines.setdefault(line.custom_id, number)) != number:
+        name = (row := _row(number, text)).custom_id
+        if name is not None and (first := first_lines.setdefault(name, number)) != number:
             raise ChiasmError(f"{path}, line {number}: its custom_id is already on line {first}")
-        body = bytes(line.body)
-        meaning = msgspec.Raw(msgspec.json.format(body, indent=-1))
-        yield Row(
-            _id(line.custom_id, line.url, meaning), line.custom_id, line.url, partial(bytes, body)
-        )
+        yield row
 
 
 def _about(file: Path, prompt: str, options: Mapping[str, Any]) -> bytes:
+    with contextlib.suppress(OSError):  # reading it gives the cause
+        if file.stat().st_size > _MOST_FILE_BYTES:
+            raise InvalidRequestError(f"{file} is over {_MOST_FILE_BYTES} bytes, too large to send")
     media = by_content(file)
     assert isinstance(media.source, bytes)
     url = "data:;base64," + base64.b64encode(media.source).decode()
@@ -117,13 +137,20 @@ def _about(file: Path, prompt: str, options: Mapping[str, Any]) -> bytes:
     return msgspec.json.encode({**options, "messages": [message]})
 
 
+def _visible_files(folder: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:  # or the job would seem complete without those files
+        raise ChiasmError(f"cannot read {error.filename}: {error.strerror}") from error
+
+    for parent, folders, files in os.walk(folder, onerror=refuse):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        yield from (Path(parent, name) for name in files if not name.startswith("."))
+
+
 def folder_rows(folder: Path, prompt: str, options: Mapping[str, Any]) -> Iterator[Row]:
     """Every media file below it, under its relative path. Hidden files and folders are left."""
-    for file in sorted(folder.rglob("*")):
-        relative = file.relative_to(folder)
-        is_hidden = any(name.startswith(".") for name in relative.parts)
-        if file.suffix.lower() in _MEDIA_SUFFIXES and not is_hidden and not file.is_dir():
-            name = os.fsencode(relative).decode(errors="backslashreplace")
+    for file in sorted(_visible_files(folder)):
+        if file.suffix.lower() in _MEDIA_SUFFIXES:
+            name = os.fsencode(file.relative_to(folder)).decode(errors="backslashreplace")
             yield Row(
                 _id(name, prompt, options), name, _CHAT, partial(_about, file, prompt, options)
             )
