@@ -4,23 +4,32 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.reader import ReaderError
 
 from chiasm.settings import checked
-from chiasm_engine.errors import StartupError, one_line
+from chiasm_engine.errors import StartupError
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:
     try:
         # Given bytes, the loader follows a byte-order mark.
-        loader = yaml.SafeLoader(path.read_bytes())
+        loader = yaml.SafeLoader(data := path.read_bytes())
         return _read_entries(loader, path)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise StartupError(f"{path}, line {line}: {error.problem}") from error
-    except yaml.YAMLError as error:
-        raise StartupError(f"{path} is not UTF-8 or UTF-16 text: {one_line(error)}") from error
+    except ReaderError as error:
+        # Its position counts characters if the text could be decoded, and bytes if not.
+        if error.encoding == "unicode":
+            encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8"
+            before, cause = data.decode(encoding)[: error.position], "it holds a control character"
+        else:
+            before = data[: error.position].decode(error.encoding, "replace")
+            cause = "it is not UTF-8 or UTF-16 text"
+        line = before.count("\n") + 1
+        raise StartupError(f"{path}, line {line}: {cause}") from error
 
 
 def _read_entries(loader: yaml.SafeLoader, path: Path) -> dict[str, Any]:
