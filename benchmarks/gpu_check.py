@@ -3,7 +3,7 @@
     python -m benchmarks.gpu_check            runs the checks, from a checkout
     python -m benchmarks.gpu_check pack 3.12  fetches wheels to carry to a machine with that Python
 
-The machine needs torch, Triton, transformers and pytest. The engine's two other needs come from
+The machine needs torch, Triton, transformers and pytest. The engine's other needs come from
 `.wheels` if they are not installed. So this file itself imports only the standard library.
 """
 
@@ -18,7 +18,8 @@ from pathlib import Path
 
 PROJECT = Path(__file__).parents[1]
 WHEELS = PROJECT / ".wheels"
-CARRIED = {"msgspec": "msgspec", "PIL": "pillow"}  # by module, the distribution
+# By module, the distribution.
+CARRIED = {"msgspec": "msgspec", "num2words": "num2words", "PIL": "pillow"}
 
 _PIP = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
 # tests/conftest.py starts whole stacks, which need the server's dependencies.
