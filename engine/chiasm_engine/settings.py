@@ -115,8 +115,8 @@ class LanguageSettings(SettingsPart, frozen=True):
     max_num_batched_tokens: Annotated[
         Annotated[int, Meta(ge=1)] | None,
         Meta(
-            description="Most tokens in one step. Lower it for smoother streams. Default: 256 on "
-            "the CPU, 2048 on an accelerator."
+            description="Most tokens in one step. Lower it for smoother streams. Default: 2048 on "
+            "an accelerator; on the CPU 256, of which prompts get 32 while answers stream."
         ),
     ] = None
     kv_cache_memory_bytes: Annotated[

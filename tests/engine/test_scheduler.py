@@ -109,6 +109,8 @@ class Simulation:
         for admission in plan.admitted:
             self._tokens[admission.request] = list(admission.token_ids)
             self._tables[admission.request] = []
+            for offset in range(self.limits.block_tokens) if (copy := admission.copy) else ():
+                self._slots[copy.target, offset] = self._slots.get((copy.source, offset))
         inputs = [t for s in plan.spans for t in self._tokens[s.request][s.start : s.end]]
         for overlay in plan.overlays:
             inputs[overlay.row : overlay.row + len(overlay.embeddings)] = overlay.embeddings[
@@ -155,6 +157,7 @@ def test_everything_admitted_finishes_rightly_and_nothing_leaks(seed):
         blocks=blocks_for(longest, block_tokens) + rng.choice([0, 1, 5, 100]),
         window_tokens=rng.choice([0, 10, 40, 1000]),
         prefix_caching=rng.random() < 0.8,
+        tokens_beside_streams=rng.choice([0, 2, 10]),
     )
     scheduler, cancelled = simulation.scheduler, set()
     while specs or rng.random() < 0.98:
@@ -223,6 +226,26 @@ def test_only_the_chunks_past_the_cached_prefix_are_fetched():
         simulation.add(request((1, 4, 4), (second_picture, 4, 4), [1]))
         simulation.finish()
     assert [(f.item, f.chunks) for f in simulation.fetched if f.request == 1] == [(1, range(2))]
+
+
+def test_a_hit_reaches_the_end_of_a_picture_but_no_further_into_its_block():
+    simulation = Simulation(block_tokens=16, step_tokens=64)
+    simulation.add(request([1, 2], (1, 17), [1, 2, 3]))
+    simulation.finish()
+    again = simulation.add(request([1, 2], (1, 17), [1, 2, 1]))
+    assert simulation.step().spans[0].start == 19
+    simulation.finish()
+    assert simulation.answers[again] == undisturbed_answer(simulation.specs[again])
+    assert [fetch.request for fetch in simulation.fetched] == [0]
+
+
+def test_prompts_get_less_of_a_step_only_while_an_answer_streams():
+    simulation = Simulation(step_tokens=40, tokens_beside_streams=8, blocks=100)
+    simulation.add(request([1] * 30, max_tokens=3))
+    sizes = [simulation.step().tokens]
+    simulation.add(request([2] * 100))
+    sizes += [simulation.step().tokens for _ in range(3)]
+    assert sizes == [30, 9, 10, 40]
 
 
 def test_a_salt_separates_prefixes():

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
-    """A block is held (by one request or more), cached (free, with a hash) or blank."""
+    """A block is held (by one request or more), cached (free, with hashes) or blank."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -14,7 +14,7 @@ class BlockPool:
         self._blank = list(reversed(range(size)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self._hashes_of: dict[int, list[bytes]] = {}
 
     @property
     def free(self) -> int:
@@ -45,13 +45,15 @@ class BlockPool:
         if self._blank:
             return self._blank.pop()
         block, _ = self._evictable.popitem(last=False)
-        del self._block_of[self._hash_of.pop(block)]
+        for prefix_hash in self._hashes_of.pop(block):
+            del self._block_of[prefix_hash]
         return block
 
-    def publish(self, block: int, block_hash: bytes) -> None:
-        """Offers a full block to later requests, unless its twin is there already."""
-        if self._block_of.setdefault(block_hash, block) == block:
-            self._hash_of[block] = block_hash
+    def publish(self, block: int, prefix_hash: bytes) -> None:
+        """Offers a prefix that ends in this block, unless its twin is there already."""
+        if prefix_hash not in self._block_of:
+            self._block_of[prefix_hash] = block
+            self._hashes_of.setdefault(block, []).append(prefix_hash)
 
     def release(self, blocks: Sequence[int]) -> None:
         # Last first, so that a prefix is evicted from its end and the rest stays usable.
@@ -59,7 +61,7 @@ class BlockPool:
             self._holders[block] -= 1
             if self._holders[block]:
                 continue
-            if block in self._hash_of:
+            if block in self._hashes_of:
                 self._evictable[block] = None
             else:
                 self._blank.append(block)

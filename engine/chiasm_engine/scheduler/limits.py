@@ -9,6 +9,8 @@ from chiasm_engine.shapes import BLOCK_TOKENS, FLOAT_BYTES, DecoderShape, blocks
 
 DEFAULT_KV_BYTES = 1 << 30
 _CPU_STEP_TOKENS, _ACCELERATOR_STEP_TOKENS = 256, 2048
+# On a CPU, this many tokens of a prompt already use the cores fully, and more only delay streams.
+_CPU_TOKENS_BESIDE_STREAMS = 32
 _MOST_BLOCKS = 1 << 20  # the scheduler keeps lists of them
 
 
@@ -21,6 +23,7 @@ class Limits:
     window_tokens: int
     prefix_caching: bool = True
     block_tokens: int = BLOCK_TOKENS
+    tokens_beside_streams: int = 0  # if set, what prompts get of a step while answers stream
 
 
 class Capacity(NamedTuple):
@@ -52,6 +55,7 @@ def limits_for(
     step_tokens = settings.max_num_batched_tokens or (
         _ACCELERATOR_STEP_TOKENS if accelerated else _CPU_STEP_TOKENS
     )
+    is_smoothed = not accelerated and not settings.max_num_batched_tokens
     return Limits(
         step_tokens=step_tokens,
         sequences=min(settings.max_num_seqs, step_tokens),
@@ -59,4 +63,5 @@ def limits_for(
         blocks=min(kv_bytes // block_bytes, max(_MOST_BLOCKS, blocks_for(max_len))),
         window_tokens=settings.embedding_window_bytes // (shape.width * FLOAT_BYTES),
         prefix_caching=settings.enable_prefix_caching,
+        tokens_beside_streams=_CPU_TOKENS_BESIDE_STREAMS if is_smoothed else 0,
     )

@@ -6,12 +6,20 @@ from chiasm_engine.protocol import Embeddings, Grid
 from chiasm_engine.sampling import Sampling
 
 
+class BlockCopy(Struct, frozen=True):
+    """A cached prefix ends inside `source`, and the request carries on in a copy of it."""
+
+    source: int
+    target: int
+
+
 class Admission(Struct, frozen=True):
     request: int
     token_ids: list[int]  # the prompt, and what was generated before a preemption or a resume
     prompt_tokens: int
     sampling: Sampling
     grids: list[tuple[int, Grid]] = []  # each with the position of its first token
+    copy: BlockCopy | None = None  # made before the step runs, in the order of admission
 
 
 class Span(Struct, frozen=True):

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 
 from chiasm_engine.protocol import FinishReason, GenerationRequest
-from chiasm_engine.scheduler.plan import Admission
+from chiasm_engine.scheduler.plan import Admission, BlockCopy
 from chiasm_engine.scheduler.window import EmbeddingWindow
 
 
@@ -32,26 +32,32 @@ class Request:
             return "stop"
         return "length" if generated >= self.spec.sampling.max_tokens else None
 
-    def admission(self) -> Admission:
+    @property
+    def is_streaming(self) -> bool:
+        return len(self.spec.prompt_ids) <= self.computed == len(self.token_ids) - 1
+
+    def admission(self, copy: BlockCopy | None) -> Admission:
         spec = self.spec
         grids = [(item.chunks[0].start, item.grid) for item in spec.media if item.grid]
         return Admission(
-            self.number, list(self.token_ids), len(spec.prompt_ids), spec.sampling, grids
+            self.number, list(self.token_ids), len(spec.prompt_ids), spec.sampling, grids, copy
         )
 
     def block_hash(self, index: int) -> bytes:
-        """Names a full block by all that comes before it and all that is in it.
+        while (known := len(self._hashes)) <= index + 1:
+            self._hashes.append(self.prefix_hash(known * self._block_tokens))
+        return self._hashes[index + 1]
+
+    def prefix_hash(self, end: int) -> bytes:
+        """Names the first `end` tokens.
 
         Placeholder ids are the same for every picture, so the keys of the media go in too.
         """
-        while len(self._hashes) <= index + 1:
-            start = (len(self._hashes) - 1) * self._block_tokens
-            end = start + self._block_tokens
-            digest = hashlib.sha256(self._hashes[-1])
-            digest.update(array("q", self.token_ids[start:end]))
-            for overlap in self.window.overlapping(start, end):
-                place = self.window.places[overlap]
-                digest.update(self.spec.media[place.item].key)
-                digest.update(array("q", (place.chunk, place.start)))
-            self._hashes.append(digest.digest())
-        return self._hashes[index + 1]
+        index = (end - 1) // self._block_tokens
+        start, digest = index * self._block_tokens, hashlib.sha256(self.block_hash(index - 1))
+        digest.update(array("q", [end, *self.token_ids[start:end]]))
+        for overlap in self.window.overlapping(start, end):
+            place = self.window.places[overlap]
+            digest.update(self.spec.media[place.item].key)
+            digest.update(array("q", (place.chunk, place.start)))
+        return digest.digest()

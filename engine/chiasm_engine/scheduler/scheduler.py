@@ -19,7 +19,7 @@ from typing import NamedTuple
 from chiasm_engine.protocol import Embeddings, GenerationRequest
 from chiasm_engine.scheduler.blocks import BlockPool
 from chiasm_engine.scheduler.limits import Limits
-from chiasm_engine.scheduler.plan import Overlay, Span, StepPlan
+from chiasm_engine.scheduler.plan import BlockCopy, Overlay, Span, StepPlan
 from chiasm_engine.scheduler.request import Request
 from chiasm_engine.shapes import blocks_for
 
@@ -34,6 +34,12 @@ class Fetch(NamedTuple):
     chunks: range
 
 
+class _Prefix(NamedTuple):
+    tokens: int
+    blocks: list[int]  # the full ones
+    partial_block: int | None = None
+
+
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -43,6 +49,7 @@ class Scheduler:
         self.running: list[Request] = []
         self.preemptions = 0
         self._retired: list[int] = []
+        self._budget = limits.step_tokens  # of the step being planned
 
     def add(self, number: int, spec: GenerationRequest) -> None:
         """`number` must be higher than every earlier request's."""
@@ -64,12 +71,13 @@ class Scheduler:
         """None when nothing can run until a request or a chunk arrives."""
         plan = StepPlan()
         running = list(self.running)
+        self._budget = self._step_budget()
         for place, request in enumerate(running):
             if request.blocks and self._grow(request):
                 # A long prompt leaves a token for each younger stream, so that none freezes.
                 self._schedule(plan, request, reserved=len(running) - place - 1)
         for request in list(self.waiting):
-            if plan.tokens == self.limits.step_tokens or not self._try_admitting(plan, request):
+            if plan.tokens == self._budget or not self._try_admitting(plan, request):
                 break
         if not plan.spans:
             return None
@@ -81,7 +89,7 @@ class Scheduler:
         positions = {r: r.computed for r in self.running if r.spec.media}
         for request in self.waiting[: self.limits.sequences]:
             if request.spec.media:
-                positions[request] = len(self._cached_prefix(request)) * self.limits.block_tokens
+                positions[request] = self._cached_prefix(request).tokens
         for request, position in positions.items():
             request.window.move_to(position)
 
@@ -104,26 +112,41 @@ class Scheduler:
         return fetches
 
     def finish_step(self, plan: StepPlan, sampled: Mapping[int, int]) -> None:
-        size = self.limits.block_tokens
         for span in plan.spans:
             request = self.requests[span.request]
             request.computed = span.end
             if self.limits.prefix_caching:
-                for index in range(span.start // size, span.end // size):
-                    self.pool.publish(request.blocks[index], request.block_hash(index))
+                self._publish(request, span)
             if span.request in sampled:
                 request.token_ids.append(sampled[span.request])
 
+    def _publish(self, request: Request, span: Span) -> None:
+        size = self.limits.block_tokens
+        for index in range(span.start // size, span.end // size):
+            self.pool.publish(request.blocks[index], request.block_hash(index))
+        if span.start < request.window.end:
+            for end in request.window.ends_between(span.start, span.end):
+                self.pool.publish(request.blocks[(end - 1) // size], request.prefix_hash(end))
+
+    def _step_budget(self) -> int:
+        limits, running = self.limits, self.running
+        if limits.tokens_beside_streams and any(request.is_streaming for request in running):
+            for_prompts = max(limits.tokens_beside_streams, len(running))
+            return min(limits.step_tokens, len(running) + for_prompts)
+        return limits.step_tokens
+
     def _schedule(self, plan: StepPlan, request: Request, reserved: int = 0) -> None:
-        start, budget = request.computed, self.limits.step_tokens - plan.tokens - reserved
-        end = request.window.ready_until(start, min(len(request.token_ids), start + budget))
+        start, known = request.computed, len(request.token_ids)
+        end = min(known, start + self._budget - plan.tokens - reserved)
+        if has_media := start < request.window.end:
+            end = request.window.ready_until(start, end)
         if end == start:
             return
-        allowed = request.allowed if end == len(request.token_ids) else b""
+        allowed = request.allowed if end == known else b""
         new_blocks = request.blocks[request.blocks_sent :]
         plan.spans.append(Span(request.number, start, end, new_blocks, allowed))
         request.blocks_sent = len(request.blocks)
-        for position, rows in request.window.rows(start, end):
+        for position, rows in request.window.rows(start, end) if has_media else ():
             plan.overlays.append(Overlay(plan.tokens + position - start, rows))
         plan.tokens += end - start
 
@@ -141,8 +164,7 @@ class Scheduler:
 
     def _try_admitting(self, plan: StepPlan, request: Request) -> bool:
         """False if the request lacks only a slot or blocks, so that younger ones must wait too."""
-        prefix = self._cached_prefix(request)
-        start = len(prefix) * self.limits.block_tokens
+        start, prefix, partial_block = self._cached_prefix(request)
         if request.window.ready_until(start, start + 1) == start:
             return True
         count = blocks_for(len(request.token_ids), self.limits.block_tokens)
@@ -157,14 +179,25 @@ class Scheduler:
         self.waiting.remove(request)
         bisect.insort(self.running, request, key=_age)
         request.blocks, request.computed = blocks, start
-        plan.admitted.append(request.admission())
+        # Even if that block has just been evicted, nothing writes to it before the copy is made.
+        copy = None if partial_block is None else BlockCopy(partial_block, blocks[len(prefix)])
+        plan.admitted.append(request.admission(copy))
         self._schedule(plan, request)
         return True
 
-    def _cached_prefix(self, request: Request) -> list[int]:
-        # The last token is always computed, for its logits.
-        usable = (len(request.token_ids) - 1) // self.limits.block_tokens
-        return self.pool.match(map(request.block_hash, range(usable)))
+    def _cached_prefix(self, request: Request) -> _Prefix:
+        """It ends with a block or with a chunk, so a cached picture is never encoded for its tail.
+
+        Text matches only by whole blocks. Finer hits would let a caller guess another's prompt
+        token by token, from `cached_tokens`.
+        """
+        size, usable = self.limits.block_tokens, len(request.token_ids) - 1  # one is for logits
+        blocks = self.pool.match(map(request.block_hash, range(usable // size)))
+        start = len(blocks) * size
+        for end in reversed(request.window.ends_between(start, min(start + size - 1, usable))):
+            if found := self.pool.match([request.prefix_hash(end)]):
+                return _Prefix(end, blocks, found[0])
+        return _Prefix(start, blocks)
 
     @staticmethod
     def _youngest_waiter(requests: Iterable[Request]) -> Request | None:

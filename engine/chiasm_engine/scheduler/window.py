@@ -25,6 +25,7 @@ class EmbeddingWindow:
             for index, chunk in enumerate(entry.chunks)
         ]
         self._ends = [place.end for place in self.places]
+        self.end = self._ends[-1] if media else 0  # only text follows
         self._first_place = [0, *itertools.accumulate(len(item.chunks) for item in media)]
         self._tokens_before = [0, *itertools.accumulate(p.end - p.start for p in self.places)]
         self._claimed = range(0)
@@ -40,6 +41,11 @@ class EmbeddingWindow:
         while last < len(self.places) and self.places[last].start < end:
             last += 1
         return range(first, last)
+
+    def ends_between(self, start: int, end: int) -> list[int]:
+        """Where chunks end, after `start` and up to `end`."""
+        ends = self._ends
+        return ends[bisect.bisect_right(ends, start) : bisect.bisect_right(ends, end)]
 
     def move_to(self, position: int) -> None:
         """Drops what lies behind. Moving backwards, after a preemption, drops everything."""

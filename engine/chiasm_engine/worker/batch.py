@@ -1,5 +1,6 @@
 """Turns a pass into the decoder's inputs: built on the host, padded, and sent in one copy."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from chiasm_engine.platforms.interface import Platform
 from chiasm_engine.scheduler.plan import Overlay, StepPlan
-from chiasm_engine.shapes import BLOCK_TOKENS
+from chiasm_engine.shapes import BLOCK_TOKENS, blocks_for
 from chiasm_engine.worker.passes import Pass, PassShape
 from chiasm_engine.worker.positions import AXES
 from chiasm_engine.worker.sequence import SequenceState
@@ -35,6 +36,7 @@ class Indices(NamedTuple, Generic[A]):
     block_tables: A
 
 
+@functools.lru_cache(256)
 def _layout(shape: PassShape) -> tuple[list[tuple[slice, tuple[int, ...]]], int]:
     """Where each of the `Indices` lies in one flat array, and that array's length."""
     tokens, sequences, blocks, outputs = shape
@@ -55,14 +57,21 @@ def _fill(
     out.slots[:] = -1
     for index, member in enumerate(one.members):
         span, state = plan.spans[member], states[member]
-        rows = slice(row, row := row + span.end - span.start)
-        out.token_ids[rows] = state.token_ids[span.start : span.end]
-        out.positions[rows] = state.positions.between(span.start, span.end)
-        blocks, offsets = np.divmod(np.arange(span.start, span.end), BLOCK_TOKENS)
-        out.slots[rows] = state.block_table[blocks] * BLOCK_TOKENS + offsets
+        if span.end - span.start == 1:  # most spans are, and scalars cost a tenth of slices
+            block, offset = divmod(span.start, BLOCK_TOKENS)
+            out.token_ids[row] = state.token_ids[span.start]
+            out.positions[row] = state.positions.at(span.start)
+            out.slots[row] = state.block_table.item(block) * BLOCK_TOKENS + offset
+            row += 1
+        else:
+            rows = slice(row, row := row + span.end - span.start)
+            out.token_ids[rows] = state.token_ids[span.start : span.end]
+            out.positions[rows] = state.positions.between(span.start, span.end)
+            blocks, offsets = np.divmod(np.arange(span.start, span.end), BLOCK_TOKENS)
+            out.slots[rows] = state.block_table[blocks] * BLOCK_TOKENS + offsets
         out.query_starts[index + 1] = ends[member] = row
         out.context_lengths[index] = span.end
-        used = blocks[-1] + 1  # a prompt has all its blocks from the start
+        used = blocks_for(span.end)  # a prompt has all its blocks from the start
         out.block_tables[index, :used] = state.block_table[:used]
     out.query_starts[len(ends) + 1 :] = row
     out.output_rows[: len(one.outputs)] = [ends[member] - 1 for member in one.outputs]

@@ -29,6 +29,10 @@ class Positions:
     def _of_text(self, start: int, end: int) -> npt.NDArray[np.int64]:
         return np.arange(start + self._shift, end + self._shift)[:, None].repeat(AXES, axis=1)
 
+    def at(self, index: int) -> int | npt.NDArray[np.int64]:
+        """One number where all axes agree."""
+        return self._table[index] if index < len(self._table) else index + self._shift
+
     def between(self, start: int, end: int) -> npt.NDArray[np.int64]:
         """`[tokens, AXES]` for the tokens with these indices."""
         text = self._of_text(max(start, len(self._table)), end)

@@ -3,6 +3,7 @@
 from collections.abc import Container, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,11 +12,12 @@ from chiasm_engine.layers.decoder import Decoder
 from chiasm_engine.platforms.interface import Function, Platform
 from chiasm_engine.platforms.warm_up import warm_up
 from chiasm_engine.scheduler.limits import Limits
-from chiasm_engine.scheduler.plan import StepPlan
+from chiasm_engine.scheduler.plan import BlockCopy, StepPlan
 from chiasm_engine.shapes import FLOAT_BYTES
 from chiasm_engine.worker.batch import BatchBuffers
 from chiasm_engine.worker.passes import Pass, PassPlanner, PassShape
 from chiasm_engine.worker.sequence import SequenceState
+from chiasm_engine.worker.transfers import upload
 
 
 class DecoderProgram:
@@ -49,7 +51,8 @@ class Runner:
     ) -> None:
         self._decoder, self._platform, self._eager = decoder, platform, eager
         self._planner = PassPlanner(limits, platform.padding)
-        self._program = DecoderProgram(decoder, decoder.new_caches(limits.blocks))
+        self._caches = decoder.new_caches(limits.blocks)
+        self._program = DecoderProgram(decoder, self._caches)
         self._buffers = BatchBuffers(platform, decoder.shape.width, self._planner.largest)
         self._graphs: dict[PassShape, Function] = {}
 
@@ -71,6 +74,14 @@ class Runner:
             partial(self._run_empty, s, recurs=False) for s in self._planner.unpadded_samples()
         ]
         warm_up(self._platform, "language model", jobs, lambda job: job())
+
+    def copy_block(self, copy: BlockCopy) -> None:
+        # By index tensors, so that a device which compiles each operation sees one shape.
+        device = self._platform.kernels.device
+        source, target = (upload([block], np.int64, device) for block in (copy.source, copy.target))
+        for cache in self._caches:
+            for pages in cache:
+                pages.index_copy_(0, target, pages.index_select(0, source))
 
     def logits(
         self, plan: StepPlan, states: Sequence[SequenceState], sampling: Container[int]

@@ -74,6 +74,8 @@ class Worker:
             del self._states[request]
         for admission in plan.admitted:
             self._states[admission.request] = SequenceState(admission)
+            if admission.copy:
+                self.runner.copy_block(admission.copy)
         states = [self._states[span.request] for span in plan.spans]
         for span, state in zip(plan.spans, states, strict=True):
             state.allowed = span.allowed

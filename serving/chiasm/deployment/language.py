@@ -18,6 +18,7 @@ from chiasm.deployment.request_routing import MARKS_STAT
 from chiasm.deployment.streams import Affinity, streamed
 from chiasm.fleet.routing import RecentKeys
 from chiasm.fleet.scaling import language_demand
+from chiasm.fleet.token_lines import Outbox, ReturnAddress
 from chiasm.router.replies import ReplicaStatus
 from chiasm.settings import Settings
 from chiasm.start_failures import starting
@@ -32,6 +33,7 @@ class LanguageReplica:
         self._fleet = settings.fleet
         self._marks = RecentKeys(_PUBLISHED_MARKS)
         self._had_requests = False
+        self._outbox = Outbox()
         start_logging()
         with starting():
             self._model = model = open_model(settings.model)
@@ -44,7 +46,11 @@ class LanguageReplica:
 
     @streamed
     async def generate(
-        self, affinity: Affinity, encoded_request: bytes, media: Sequence[StoredMedia]
+        self,
+        affinity: Affinity,
+        encoded_request: bytes,
+        media: Sequence[StoredMedia],
+        address: ReturnAddress | None,
     ) -> AsyncGenerator[bytes, None]:
         request = msgpack.decode(encoded_request, type=GenerationRequest)
         check_same_model(self._model, request.fingerprint)
@@ -55,10 +61,14 @@ class LanguageReplica:
         def pull(item: int, chunks: range) -> AsyncGenerator[EncodedChunk, None]:
             return self._encoder.pull(request.media[item], media[item], chunks)
 
+        line = await self._outbox.line_to(address.door) if address else None
         outputs = self._engine.generate(request, pull, self._encoder.lanes)
         async with contextlib.aclosing(outputs):
             async for output in outputs:
-                yield msgpack.encode(output)
+                if line and address:
+                    line.send(address.stream, output)
+                else:
+                    yield msgpack.encode(output)
 
     async def status(self) -> ReplicaStatus:
         await self.check_health()

@@ -10,15 +10,23 @@ from msgspec import msgpack
 from chiasm.deployment import media_store
 from chiasm.deployment.streams import Affinity, StreamingMethod
 from chiasm.fleet.routing import prefix_marks
+from chiasm.fleet.token_lines import Inbox, ReturnAddress
 from chiasm.router.service import Generate
 from chiasm.settings import FleetSettings
 from chiasm_engine.protocol import GenerationRequest, Output
+
+# How long the last tokens may trail the end of their call. After that the stream is resumed.
+_LAST_TOKEN_SECONDS = 10
 
 _outputs = msgpack.Decoder(Output)
 
 
 class RemoteLanguage:
-    def __init__(self, language: Any, encoders: Any | None, fleet: FleetSettings) -> None:
+    def __init__(
+        self, language: Any, encoders: Any | None, fleet: FleetSettings, inbox: Inbox
+    ) -> None:
+        self._inbox = inbox
+        self._calls: set[asyncio.Task[None]] = set()
         self._wait_seconds = wait = fleet.replica_wait_timeout
         self._generate = StreamingMethod(language, "generate", "language", wait)
         self._has_choice = fleet.replicas("language").most > 1
@@ -34,16 +42,56 @@ class RemoteLanguage:
                 self._wake_encoders()
                 stored[:] = await media_store.store(media)
             affinity = Affinity(prefix_marks(request) if self._has_choice else ())
-            stream = self._generate(affinity, shunned, msgpack.encode(request), list(stored))
             try:
-                async with contextlib.aclosing(stream):
-                    async for output in stream:
-                        yield _outputs.decode(output)
+                async with contextlib.aclosing(
+                    self._call(affinity, shunned, request, stored)
+                ) as call:
+                    async for output in call:
+                        yield output
             except media_store.MediaLostError:
                 stored.clear()
                 raise
 
         return generate
+
+    async def _call(
+        self,
+        affinity: Affinity,
+        shunned: set[str],
+        request: GenerationRequest,
+        media: Sequence[media_store.StoredMedia],
+    ) -> AsyncGenerator[Output, None]:
+        """Outputs come through the inbox or else through the call, and errors through the call."""
+        arrivals: asyncio.Queue[Output | Exception | None] = asyncio.Queue()
+
+        async def follow(address: ReturnAddress | None) -> None:
+            stream = self._generate(
+                affinity, shunned, msgpack.encode(request), list(media), address
+            )
+            try:
+                async with contextlib.aclosing(stream):
+                    async for output in stream:
+                        arrivals.put_nowait(_outputs.decode(output))
+            except Exception as error:
+                arrivals.put_nowait(error)
+            else:
+                asyncio.get_running_loop().call_later(
+                    _LAST_TOKEN_SECONDS, arrivals.put_nowait, None
+                )
+
+        with self._inbox.expecting(arrivals.put_nowait) as address:
+            self._calls.add(call := asyncio.create_task(follow(address)))
+            call.add_done_callback(self._calls.discard)
+            finished = False
+            try:
+                while not finished and (arrival := await arrivals.get()) is not None:
+                    if isinstance(arrival, Exception):
+                        raise arrival
+                    finished = arrival.finish_reason is not None
+                    yield arrival
+            finally:
+                if not finished:  # or else it is about to end by itself, which costs less
+                    call.cancel()
 
     def _wake_encoders(self) -> None:
         """So that they load alongside a language replica that is waking, and not after it."""

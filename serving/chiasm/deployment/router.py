@@ -1,10 +1,12 @@
 """The router role. It runs servers of its own: Serve's proxy costs seven times the CPU a token."""
 
 import asyncio
+import os
 import time
 from typing import Any
 
 import msgspec
+import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
@@ -13,6 +15,7 @@ from chiasm.deployment.logs import start_logging
 from chiasm.deployment.remote_language import RemoteLanguage
 from chiasm.deployment.replica import open_model, own_id, own_status
 from chiasm.fleet.scaling import router_demand
+from chiasm.fleet.token_lines import Inbox
 from chiasm.fronts.ports import check_ports
 from chiasm.router.replies import FleetStatus, ReplicaStatus
 from chiasm.router.service import ChatService
@@ -54,6 +57,14 @@ async def _claim_ports(front: FrontSettings) -> None:
         raise
 
 
+async def _open_inbox() -> Inbox:
+    inbox = Inbox()
+    # Where Ray's own traffic is encrypted, tokens stay inside it.
+    if os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
+        await inbox.open(ray.util.get_node_ip_address())
+    return inbox
+
+
 class RouterReplica:
     async def __init__(self, settings: Settings, language: Any, encoders: Any | None) -> None:  # type: ignore[misc]
         from chiasm.fronts.grpc_server import start_grpc
@@ -73,7 +84,7 @@ class RouterReplica:
             model, decoders = open_model(settings.model), DecoderPool(settings.decoder)
             intake = Intake(model, decoders, UrlReader(settings.sources), settings.intake)
             name = front.served_model_name or settings.model.model
-            backend = RemoteLanguage(language, encoders, fleet)
+            backend = RemoteLanguage(language, encoders, fleet, await _open_inbox())
             self._service = ChatService(intake, backend, name, model.max_len, settings.admission)
             await _claim_ports(front)
             self._grpc = await start_grpc(self._service, self.fleet_status, front)

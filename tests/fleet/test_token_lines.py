@@ -1,0 +1,69 @@
+import asyncio
+import struct
+
+from msgspec import msgpack
+
+from chiasm.fleet.token_lines import Inbox, Outbox
+from chiasm_engine.errors import ReplicaLostError
+from chiasm_engine.protocol import Output, Token
+from tests.support.stack import until
+
+
+def run(scenario):
+    async def with_inbox():
+        await (inbox := Inbox()).open("127.0.0.1")
+        return await scenario(inbox)
+
+    return asyncio.run(with_inbox())
+
+
+def test_a_step_is_one_write_and_each_stream_gets_its_own_tokens_in_order(monkeypatch):
+    writes, write = [], asyncio.StreamWriter.write
+    monkeypatch.setattr(asyncio.StreamWriter, "write", lambda *a: (writes.append(a), write(*a)))
+
+    async def scenario(inbox):
+        got = [], []
+        with inbox.expecting(got[0].append) as first, inbox.expecting(got[1].append) as second:
+            line = await Outbox().line_to(first.door)
+            writes.clear()
+            for step in range(3):
+                for stream in (first.stream, second.stream, 999):  # the last one was cancelled
+                    line.send(stream, Output([Token(10 * stream + step)]))
+                await asyncio.sleep(0)
+            await until(lambda: len(got[1]) == 3)
+        return [[output.tokens[0].id for output in outputs] for outputs in got]
+
+    assert run(scenario) == [[0, 1, 2], [10, 11, 12]]
+    assert len(writes) == 3
+
+
+def test_nothing_is_read_without_the_secret():
+    async def scenario(inbox):
+        got = []
+        with inbox.expecting(got.append) as address:
+            assert await Outbox().line_to(address.door._replace(secret=bytes(32))) is None
+            reader, writer = await asyncio.open_connection(*address.door[:2])
+            frame = msgpack.encode([(address.stream, Output([Token(1)]))])
+            writer.write(bytes(32) + struct.pack("<I", len(frame)) + frame)
+            assert await reader.read() == b""
+            writer.close()
+        return got
+
+    assert run(scenario) == []
+
+
+def test_a_broken_line_fails_its_streams_and_the_next_request_gets_a_new_one():
+    async def scenario(inbox):
+        with inbox.expecting(lambda _: None) as address:
+            line = await (outbox := Outbox()).line_to(address.door)
+
+            def is_refused():
+                try:
+                    line.send(address.stream, "no output")  # the router hangs up on this
+                except ReplicaLostError:
+                    return True
+
+            await until(is_refused)
+            assert await outbox.line_to(address.door) not in (line, None)
+
+    run(scenario)
