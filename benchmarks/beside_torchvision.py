@@ -27,7 +27,9 @@ from chiasm.in_process import InProcessStack
 from chiasm.settings import settings_from
 from chiasm_engine.inputs.conversation import ChatRequest, Clip, Media, Message, Picture
 from chiasm_engine.layers.builder import LayerBuilder
+from chiasm_engine.layers.vision import row_slices
 from chiasm_engine.loading import open_weights
+from chiasm_engine.models.family import ChunkInput
 from chiasm_engine.models.qwen_vl.tower import QwenTower
 from chiasm_engine.platforms.cpu import CpuPlatform
 
@@ -57,9 +59,13 @@ def compare_preprocessing(folder: str, scratch: Path) -> None:
         (prepared,) = await stack.intake.prepare(ChatRequest([Message("user", [part])]))
         (item,), (media,) = prepared.request.media, prepared.media
         chunks = stack.decoders.pixels("qwen2_vl", item, media.data, range(len(item.chunks)))
-        return [
-            tower.embed.normalise(tower.patches(pixels).flatten(0, 2)) async for pixels in chunks
-        ]
+        staged = []
+        async for pixels in chunks:
+            chunk = ChunkInput(pixels, item.recipe, len(staged))
+            staged.append(patches := tower.stage([chunk], tower.count_patches(chunk))[0])
+            for rows in row_slices(patches):  # as the tower does, which keeps no slice
+                tower.embed.normalise(patches[rows])
+        return staged
 
     photo = sample_media.jpeg(4000, 3000)
     clip = sample_media.write_clip(scratch / "clip.mp4", 60, 1280, 720)
@@ -80,7 +86,7 @@ def compare_preprocessing(folder: str, scratch: Path) -> None:
     ):
         our_seconds, chunks = timed(lambda part=part: asyncio.run(ours(part)), 1, repeats)  # type: ignore[misc]
         their_seconds, expected = timed(theirs, threads, repeats)
-        error = (torch.cat(chunks) - expected).abs()
+        error = (tower.embed.normalise(torch.cat(chunks)) - expected).abs()
         print(f"{name}: ours {our_seconds:.2f} s, torchvision {their_seconds:.2f} s; ", end="")
         print(f"inputs differ by {error.mean():.5f} on average and {error.max():.3f} at most")
     stack.close()

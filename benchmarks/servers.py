@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import psutil
 
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ONE_TILE = ("--mm-processor-kwargs", "do_image_splitting=false")
 CHIASM = str(Path(sys.executable).with_name("chiasm"))
 _START_TIMEOUT_SECONDS = 600
 

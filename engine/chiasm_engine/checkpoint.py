@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -111,6 +112,13 @@ class Checkpoint:
             if not file.is_file():
                 raise StartupError(f"the checkpoint in {self.folder} has no {file.name}")
         return files
+
+    def identity(self) -> bytes:
+        """Needs no weights for a hub's snapshot, which is named for its commit."""
+        folder = self.folder
+        if folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name):
+            return json.dumps([folder.name, self.overrides], sort_keys=True).encode()
+        return self.digest()
 
     def digest(self) -> bytes:
         """Tells checkpoints apart by content, wherever they are stored.

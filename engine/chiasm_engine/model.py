@@ -41,7 +41,7 @@ class Model:
     def fingerprint(self) -> str:
         """Equal exactly when two processes' tokens and embeddings may be mixed."""
         types = f"{self.dtype} {self.settings.quantization == 'fp8'} {self.settings.kv_cache_dtype}"
-        return hashlib.sha256(self.checkpoint.digest() + types.encode()).hexdigest()[:32]
+        return hashlib.sha256(self.checkpoint.identity() + types.encode()).hexdigest()[:32]
 
     def compute_dtype(self, device: Device) -> str:
         if device == "cpu" or self.dtype != "auto":

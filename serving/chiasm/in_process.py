@@ -29,12 +29,12 @@ class InProcessStack:
             self.encoder = starter.encoder(self.decoders, settings.encoder)
             parts.callback(self.encoder.close)
             self._parts = parts.pop_all()
-        self.service = ChatService(self.intake, self._backend, settings.model.model, model.max_len)
+        self.service = ChatService(self.intake, self.backend, settings.model.model, model.max_len)
 
     def close(self) -> None:
         self._parts.close()
 
-    def _backend(self, media: Sequence[bytes]) -> Generate:
+    def backend(self, media: Sequence[bytes]) -> Generate:
         def generate(request: GenerationRequest) -> AsyncGenerator[Output, None]:
             def pull(item: int, chunks: range) -> AsyncGenerator[EncodedChunk, None]:
                 async def read() -> bytes:

@@ -13,6 +13,7 @@ from chiasm.client.prompts import Options, Prompt, build_request, is_message
 from chiasm.client.reply import Reply
 from chiasm.fronts import grpc_messages
 from chiasm.in_process import InProcessStack
+from chiasm.router.service import for_caller
 from chiasm.settings import settings_from
 from chiasm_engine.errors import ChiasmError
 
@@ -91,8 +92,8 @@ class LLM:
                     request = await asyncio.to_thread(build_request, prompt, options)
                     with service.admit() as call:
                         return Reply.from_proto(await grpc_messages.answer(service, request, call))
-                except ChiasmError as error:
-                    return error
+                except Exception as error:
+                    return for_caller(error)
                 finally:
                     bar.update()
 

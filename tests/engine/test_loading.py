@@ -105,6 +105,15 @@ def test_the_fingerprint_follows_content_and_not_place(miniature, folder):
     assert fingerprint(folder) != before
 
 
+def test_a_snapshot_of_the_hub_has_its_fingerprint_without_its_weights(miniature, tmp_path):
+    def fingerprint(commit, *ignored):
+        snapshot = tmp_path / str(len(ignored)) / "snapshots" / (40 * commit)
+        shutil.copytree(miniature, snapshot, ignore=shutil.ignore_patterns(*ignored))
+        return Model(ModelSettings(str(snapshot))).fingerprint
+
+    assert fingerprint("a") == fingerprint("a", "*.safetensors") != fingerprint("b")
+
+
 def test_a_small_token_budget_clamps_the_other_limits(stack):
     settings = LanguageSettings(max_num_batched_tokens=3)
     assert limits_for(settings, stack.model.family.decoder_shape, 100).sequences == 3

@@ -14,7 +14,7 @@ from chiasm_engine.protocol import Pixels
 from chiasm_engine.shapes import Heads
 
 NORM_EPSILON = 1e-6
-_MLP_ROWS_ON_CPU, _MLP_ROWS = 1024, 16384
+_SLICE_ROWS_ON_CPU, _SLICE_ROWS = 1024, 16384
 
 
 class TowerInput(Protocol):
@@ -72,7 +72,17 @@ def joined_and_padded(
     parts: Sequence[Tensor], shape: tuple[int, ...], dtype: torch.dtype
 ) -> Tensor:
     padding = torch.zeros(shape[0] - sum(map(len, parts)), *shape[1:], dtype=dtype)
-    return torch.cat([*parts, padding])
+    return _joined([*parts, padding] if len(padding) else parts)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def row_slices(x: Tensor) -> list[slice]:
+    """For work whose intermediate values are much wider than its input. They then stay in cache."""
+    step = _SLICE_ROWS_ON_CPU if x.is_cpu else _SLICE_ROWS
+    return [slice(start, start + step) for start in range(0, len(x), step)]
 
 
 class PatchEmbedding:
@@ -98,7 +108,11 @@ class PatchEmbedding:
         """`positions` are those of one tile."""
         if positions is not None:
             positions = positions.to(self._dtype).repeat(len(patches) // len(positions), 1)
-        return self._product(self.normalise(patches), residual=positions)
+        parts = []
+        for rows in row_slices(patches):
+            residual = None if positions is None else positions[rows]
+            parts.append(self._product(self.normalise(patches[rows]), residual=residual))
+        return _joined(parts)
 
 
 def tile_patches(tiles: Pixels, patch: int) -> Tensor:
@@ -126,11 +140,8 @@ class VisionBlock:
         )
         x = self.attention_out(mixed, residual=x)
         del mixed
-        # In slices, because the inner activations are the tower's largest tensor by far.
-        step = _MLP_ROWS_ON_CPU if x.is_cpu else _MLP_ROWS
-        slices = [x[start : start + step] for start in range(0, len(x), step)]
-        parts = [self.mlp_down(self.mlp_up(self.mlp_norm(rows)), residual=rows) for rows in slices]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        slices = [x[rows] for rows in row_slices(x)]
+        return _joined([self.mlp_down(self.mlp_up(self.mlp_norm(s)), residual=s) for s in slices])
 
 
 def fused_qkv_block(

@@ -22,7 +22,7 @@ class Admission(Struct, frozen=True):
     copy: BlockCopy | None = None  # made before the step runs, in the order of admission
 
 
-class Span(Struct, frozen=True):
+class Span(Struct, frozen=True, gc=False):
     """A request's tokens in this step. It samples if they reach the request's last token."""
 
     request: int

@@ -86,14 +86,20 @@ class Scheduler:
 
     def plan_fetches(self) -> list[Fetch]:
         """Slides every window forward, and returns the chunks to ask the encoders for."""
-        positions = {r: r.computed for r in self.running if r.spec.media}
+        positions = {
+            r: r.computed
+            for r in self.running
+            if r.computed < r.window.end or r.window.claimed_tokens
+        }
         for request in self.waiting[: self.limits.sequences]:
             if request.spec.media:
                 positions[request] = self._cached_prefix(request).tokens
+        if not positions:
+            return []
         for request, position in positions.items():
             request.window.move_to(position)
 
-        claimed = sum(r.window.claimed_tokens for r in self.requests.values() if r.spec.media)
+        claimed = sum(r.window.claimed_tokens for r in self.requests.values())
         room = self.limits.window_tokens - claimed
         share = self.limits.window_tokens // _WINDOW_SHARES
         fetches = []
@@ -112,10 +118,13 @@ class Scheduler:
         return fetches
 
     def finish_step(self, plan: StepPlan, sampled: Mapping[int, int]) -> None:
+        size, caches = self.limits.block_tokens, self.limits.prefix_caching
         for span in plan.spans:
             request = self.requests[span.request]
             request.computed = span.end
-            if self.limits.prefix_caching:
+            if caches and (
+                span.start // size < span.end // size or span.start < request.window.end
+            ):
                 self._publish(request, span)
             if span.request in sampled:
                 request.token_ids.append(sampled[span.request])
@@ -145,7 +154,7 @@ class Scheduler:
         allowed = request.allowed if end == known else b""
         new_blocks = request.blocks[request.blocks_sent :]
         plan.spans.append(Span(request.number, start, end, new_blocks, allowed))
-        request.blocks_sent = len(request.blocks)
+        request.blocks_sent += len(new_blocks)
         for position, rows in request.window.rows(start, end) if has_media else ():
             plan.overlays.append(Overlay(plan.tokens + position - start, rows))
         plan.tokens += end - start

@@ -28,12 +28,12 @@ class EmbeddingWindow:
         self.end = self._ends[-1] if media else 0  # only text follows
         self._first_place = [0, *itertools.accumulate(len(item.chunks) for item in media)]
         self._tokens_before = [0, *itertools.accumulate(p.end - p.start for p in self.places)]
-        self._claimed = range(0)
+        self._hold(range(0))
         self._arrived: dict[int, Embeddings] = {}
 
-    @property
-    def claimed_tokens(self) -> int:
-        return self._tokens_before[self._claimed.stop] - self._tokens_before[self._claimed.start]
+    def _hold(self, places: range) -> None:
+        self._claimed = places
+        self.claimed_tokens = self._tokens_before[places.stop] - self._tokens_before[places.start]
 
     def overlapping(self, start: int, end: int) -> range:
         """Indices into `places`."""
@@ -53,7 +53,7 @@ class EmbeddingWindow:
         if first != self._claimed.start:
             kept = range(first, self._claimed.stop if first in self._claimed else first)
             self._arrived = {i: rows for i, rows in self._arrived.items() if i in kept}
-            self._claimed = kept
+            self._hold(kept)
 
     def next_tokens(self) -> int:
         """The size of the first unclaimed chunk, or 0 if there is none."""
@@ -66,7 +66,7 @@ class EmbeddingWindow:
         """Claims the further chunks that fit in `tokens`, and returns them as runs by item."""
         first = self._claimed.stop
         stop = bisect.bisect_right(self._tokens_before, self._tokens_before[first] + tokens) - 1
-        self._claimed = range(self._claimed.start, stop)
+        self._hold(range(self._claimed.start, stop))
         runs = []
         for item, group in itertools.groupby(self.places[first:stop], key=lambda p: p.item):
             places = list(group)

@@ -54,7 +54,7 @@ async def _ask(target: Target, question: Question) -> Trace:
     return trace
 
 
-async def _ask_all(target: Target, questions: Sequence[Question], clients: int) -> list[Trace]:
+async def ask_all(target: Target, questions: Sequence[Question], clients: int) -> list[Trace]:
     remaining, traces = iter(questions), []
 
     async def client() -> None:
@@ -65,13 +65,13 @@ async def _ask_all(target: Target, questions: Sequence[Question], clients: int) 
     return traces
 
 
-async def _throughput(target: Target, questions: Sequence[Question], clients: int) -> float:
+async def throughput(target: Target, questions: Sequence[Question], clients: int) -> float:
     started = time.perf_counter()
-    traces = await _ask_all(target, questions, clients)
+    traces = await ask_all(target, questions, clients)
     return sum(trace.tokens for trace in traces) / (time.perf_counter() - started)
 
 
-def _first_token(traces: Sequence[Trace]) -> float:
+def first_token(traces: Sequence[Trace]) -> float:
     return statistics.median(trace.arrivals[0] - trace.sent for trace in traces)
 
 
@@ -83,41 +83,49 @@ async def warm_up(target: Target, inputs: Inputs) -> Figures:
 
 
 async def single(target: Target, inputs: Inputs) -> Figures:
-    traces = await _ask_all(target, [inputs.about_photo(64) for _ in range(5)], clients=1)
+    traces = await ask_all(target, [inputs.about_photo(64) for _ in range(5)], clients=1)
     gaps = ((t.arrivals[-1] - t.arrivals[0]) / (t.tokens - 1) for t in traces)
     return {
-        "single: first token (s)": _first_token(traces),
+        "single: first token (s)": first_token(traces),
         "single: token gap (ms)": 1000 * statistics.median(gaps),
     }
 
 
 async def batch(target: Target, inputs: Inputs) -> Figures:
     questions = [inputs.about_photo(64) for _ in range(16)]
-    return {"batch (tokens/s)": await _throughput(target, questions, clients=8)}
+    return {"batch (tokens/s)": await throughput(target, questions, clients=8)}
 
 
 async def text(target: Target, inputs: Inputs) -> Figures:
     questions = [inputs.story(128) for _ in range(16)]
-    return {"text (tokens/s)": await _throughput(target, questions, clients=16)}
+    return {"text (tokens/s)": await throughput(target, questions, clients=16)}
 
 
 async def reask(target: Target, inputs: Inputs) -> Figures:
     photo = inputs.photo()
-    traces = await _ask_all(target, [Question(q, 16, photo) for q in _QUESTIONS], clients=1)
-    return {"reask: first token (s)": _first_token(traces[1:])}
+    traces = await ask_all(target, [Question(q, 16, photo) for q in _QUESTIONS], clients=1)
+    return {"reask: first token (s)": first_token(traces[1:])}
+
+
+async def mixed_streams(target: Target, inputs: Inputs) -> list[Trace]:
+    async def photos_arrive(questions: Sequence[Question]) -> None:
+        await asyncio.sleep(0.5)  # the streams are under way by then
+        await ask_all(target, questions, clients=1)
+
+    streams, _ = await asyncio.gather(
+        ask_all(target, [inputs.story(256) for _ in range(4)], clients=4),
+        photos_arrive([inputs.about_photo(16) for _ in range(3)]),
+    )
+    return streams
+
+
+def worst_gap(streams: Sequence[Trace]) -> Figures:
+    gaps = (b - a for trace in streams for a, b in itertools.pairwise(trace.arrivals))
+    return {"mixed: worst gap (s)": max(gaps, default=0.0)}
 
 
 async def mixed(target: Target, inputs: Inputs) -> Figures:
-    async def photos_arrive(questions: Sequence[Question]) -> None:
-        await asyncio.sleep(0.5)  # the streams are under way by then
-        await _ask_all(target, questions, clients=1)
-
-    streams, _ = await asyncio.gather(
-        _ask_all(target, [inputs.story(256) for _ in range(4)], clients=4),
-        photos_arrive([inputs.about_photo(16) for _ in range(3)]),
-    )
-    gaps = (b - a for trace in streams for a, b in itertools.pairwise(trace.arrivals))
-    return {"mixed: worst gap (s)": max(gaps, default=0.0)}
+    return worst_gap(await mixed_streams(target, inputs))
 
 
 WORKLOADS: dict[str, Callable[[Target, Inputs], Awaitable[Figures]]] = {

@@ -81,7 +81,8 @@ class RouterReplica:
         self._last_report = (time.monotonic(), time.thread_time())
         start_logging(requests=front.log_requests)
         with starting():
-            model, decoders = open_model(settings.model), DecoderPool(settings.decoder)
+            decoders = DecoderPool(settings.decoder)
+            model = open_model(settings.model, weights=False)
             intake = Intake(model, decoders, UrlReader(settings.sources), settings.intake)
             name = front.served_model_name or settings.model.model
             backend = RemoteLanguage(language, encoders, fleet, await _open_inbox())

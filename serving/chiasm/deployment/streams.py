@@ -22,6 +22,7 @@ from chiasm_engine.errors import (
 
 P = ParamSpec("P")
 
+_ABANDONED_SECONDS = 5
 _ERROR_KINDS = (
     InvalidRequestError,
     MediaLostError,
@@ -107,6 +108,8 @@ class StreamingMethod:
             if not ended:  # or the replica would carry on
                 # Not sooner: Serve loses a cancellation that comes just as it assigns the call.
                 taken.add_done_callback(functools.partial(_cancel, response))
+                if not taken.done():  # while a role has no replica, abandoned calls would pile up
+                    asyncio.get_running_loop().call_later(_ABANDONED_SECONDS, taken.cancel)
 
     async def _until_taken(self, response: Any) -> str:
         async with asyncio.timeout(self._wait_seconds):

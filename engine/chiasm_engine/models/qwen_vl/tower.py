@@ -95,11 +95,11 @@ class QwenTower(StagedTower):
         )
         rows, columns = (side // config.token_side for side in pixels.shape[1:3])
         out = torch.empty(rows, columns, merge, merge, 3, times, patch, patch, dtype=torch.uint8)
-        for time in range(times):
-            frame = frames[min(time, len(frames) - 1)].view(
-                rows, merge, patch, columns, merge, patch, 3
-            )
-            out[:, :, :, :, :, time] = frame.permute(0, 3, 1, 4, 6, 2, 5)
+        for time, frame in enumerate(frames):
+            squares = frame.view(rows, merge, patch, columns, merge, patch, 3)
+            out[:, :, :, :, :, time] = squares.permute(0, 3, 1, 4, 6, 2, 5)
+        for time in range(len(frames), times):  # a picture, or a clip's odd last frame
+            out[:, :, :, :, :, time] = out[:, :, :, :, :, time - 1]
         return out.view(rows, columns, merge**2, 3, -1)
 
     def count_patches(self, chunk: TowerInput) -> int:
@@ -118,7 +118,9 @@ class QwenTower(StagedTower):
         pixels, places, windows = [], [], []
         for chunk in chunks:
             grid, (order, counts) = self.patches(chunk.pixels), self._order(chunk)
-            pixels.append(grid.flatten(0, 1)[order].flatten(0, 1))
+            by_token = grid.flatten(0, 1)
+            ordered = by_token.index_select(0, order) if len(counts) > 1 else by_token
+            pixels.append(ordered.flatten(0, 1))
             tokens = torch.stack([order // grid.shape[1], order % grid.shape[1]], dim=1)
             places.append((tokens[:, None] * merge + within).flatten(0, 1).int())
             windows += (counts * self._per_token).tolist()

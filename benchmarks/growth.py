@@ -1,0 +1,90 @@
+"""How time and memory grow with ten times the work.
+
+python -m benchmarks.growth platform    # clients, pictures, frames and context
+python -m benchmarks.growth scheduler   # a step of 256 running requests, with no model
+"""
+
+import asyncio
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Awaitable
+from pathlib import Path
+from typing import Any
+
+import chiasm
+from benchmarks import sample_media, servers
+from chiasm.bench.workloads import Inputs
+from chiasm.client.reply import Reply
+from chiasm_engine.protocol import GenerationRequest
+from chiasm_engine.sampling import Sampling
+from chiasm_engine.scheduler.limits import Limits
+from chiasm_engine.scheduler.scheduler import Scheduler
+
+VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+RUNNING = 256
+
+
+def jobs(client: chiasm.AsyncClient, clip: bytes, scale: int) -> dict[str, list[Awaitable[Reply]]]:
+    def ask(*prompt: Any, tokens: int = 1) -> Awaitable[Reply]:
+        salt = str(random.random())
+        return client.chat(
+            list(prompt), temperature=0, max_tokens=tokens, ignore_eos=True, cache_salt=salt
+        )
+
+    inputs = Inputs()
+    return {
+        "clients": [ask(inputs.story(0).text, tokens=128) for _ in range(16 * scale)],
+        "pictures": [ask(*(inputs.photo() for _ in range(2 * scale)), "Compare them.")],
+        "frames": [ask(chiasm.Video(clip, fps=1, max_frames=2 * scale), "Describe it.")],
+        "context": [ask("the sea " * 400 * scale)],
+    }
+
+
+async def measure(server: servers.Running, name: str, calls: list[Awaitable[Reply]]) -> None:
+    started, peak = time.perf_counter(), 0
+    work = asyncio.gather(*calls)
+    while not work.done():
+        await asyncio.wait([work], timeout=3)
+        seconds = time.perf_counter() - started
+        peak = max(peak, server.pss_bytes())
+    tokens = sum(r.usage.prompt_tokens + r.usage.completion_tokens for r in work.result())
+    print(f"{name}: {tokens} tokens, {seconds:.1f} s, {peak / 1e9:.2f} GB of PSS", flush=True)
+
+
+async def platform() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        clip = sample_media.write_clip(Path(folder, "clip.mp4"), 20, 640, 360).read_bytes()
+    with servers.chiasm(VIDEO_MODEL, *servers.ONE_TILE) as (server, address):
+        async with chiasm.AsyncClient(address) as client:
+            await client.chat([Inputs().photo(), "Warm up."], max_tokens=4)
+            for scale in (1, 10):
+                for name, calls in jobs(client, clip, scale).items():
+                    await measure(server, f"{name} x {scale}", calls)
+
+
+def scheduler() -> None:
+    subject = Scheduler(Limits(2048, RUNNING, 8192, blocks=1 << 16, window_tokens=1 << 16))
+    for number in range(RUNNING):
+        prompt = random.choices(range(50_000), k=random.randint(200, 2000))
+        subject.add(number, GenerationRequest("", prompt, (), Sampling(max_tokens=4000)))
+    seconds: list[float] = []
+    while len(seconds) < 1000:
+        started = time.thread_time()
+        plan = subject.plan_step()
+        assert plan
+        subject.plan_fetches()
+        requests = subject.requests
+        sampled = {s.request: 7 for s in plan.spans if s.end == len(requests[s.request].token_ids)}
+        subject.finish_step(plan, sampled)
+        assert not any(requests[number].finish_reason for number in sampled)
+        if len(sampled) == RUNNING:
+            seconds.append(time.thread_time() - started)
+    median, worst = statistics.median(seconds), statistics.quantiles(seconds, n=100)[-1]
+    print(f"{RUNNING} running: {1000 * median:.2f} ms a step, {1000 * worst:.2f} at the 99th")
+
+
+if __name__ == "__main__":
+    scheduler() if sys.argv[1] == "scheduler" else asyncio.run(platform())
