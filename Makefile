@@ -22,7 +22,8 @@ setup: .venv/installed
 
 run: setup
 	@echo "The model's default is up to 17 tiles a picture. The flag below asks for at most 5."
-	exec $(BIN)/chiasm serve $(MODEL) --mm-processor-kwargs size.longest_edge=1024 --demo $(ARGS)
+	exec $(BIN)/chiasm serve $(MODEL) --mm-processor-kwargs size.longest_edge=1024 \
+		--demo --no-log-requests $(ARGS)
 
 test: setup
 	$(BIN)/pytest -m 'not cluster'

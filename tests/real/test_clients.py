@@ -74,7 +74,7 @@ def test_several_answers_stream_interleaved_and_equal_the_whole_ones(server):
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
     sampling = {"temperature": 1.2, "seed": 1, "max_tokens": 10}
     first = grpcurl(server, "Chat", {"text": "Tell a story."}, n=3, sampling=sampling)
-    assert [reply["text"] for reply in (first, *first["otherAnswers"])] == texts
+    assert [reply["text"] for reply in (first, *first["other_answers"])] == texts
 
 
 def test_a_banned_token_is_not_written(server):
@@ -143,7 +143,7 @@ def test_an_agent_calls_a_tool_and_sees_a_picture_in_its_result(server):
     offered = [{"name": "weather", "parameters": json.dumps(WEATHER["parameters"])}]
     one = {"tools": offered, "tool_choice": "required", "parallel_tool_calls": False}
     reply = grpcurl(server, "Chat", {"text": messages[1]["content"]}, **one)
-    assert (reply["finishReason"], reply["toolCalls"][0]["name"]) == (
+    assert (reply["finish_reason"], reply["tool_calls"][0]["name"]) == (
         "FINISH_REASON_TOOL_CALLS",
         "weather",
     )
