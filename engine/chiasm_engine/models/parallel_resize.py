@@ -19,7 +19,7 @@ def resized_pixels(picture: Image, size: Size, resample: Resampling) -> Pixels:
     """Pillow resizes across and then down. Each pass can be done in independent strips."""
     threads, (width, height) = min(usable_cores(), _MOST_THREADS), picture.size
     is_thin = height > 100 * width  # for these Pillow swaps the two passes
-    if threads == 1 or width * height < _LEAST_PIXELS or is_thin:
+    if threads == 1 or max(width * height, size.width * size.height) < _LEAST_PIXELS or is_thin:
         return np.asarray(picture.resize(size, resample))
     wide, out = new("RGB", (size.width, height), None), np.empty((*size[::-1], 3), np.uint8)
 

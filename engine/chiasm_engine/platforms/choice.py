@@ -38,7 +38,7 @@ def _open(
     if placement.device == "cpu":
         if static:
             return CpuPlatform(StaticKernels(torch.device("cpu"), dtype, fp8_cache=fp8_cache))
-        return CpuPlatform(fastest_kernels(core_board, fp8_cache=fp8_cache))
+        return CpuPlatform(fastest_kernels(core_board, fp8_cache=fp8_cache, for_tower=for_tower))
 
     from chiasm_engine.kernels.triton.ops import TritonKernels
 

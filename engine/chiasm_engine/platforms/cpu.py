@@ -16,7 +16,7 @@ from chiasm_engine.kernels.reference import ReferenceKernels
 from chiasm_engine.kernels.static import StaticKernels
 from chiasm_engine.platforms.interface import Function, Padding, Platform, Program
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def _keep_freed_memory() -> None:
@@ -25,12 +25,13 @@ def _keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        mallopt(_M_TOP_PAD, 64 << 20)  # other threads' heaps obey only this
 
 
-def fastest_kernels(core_board: Path | None = None, *, fp8_cache: bool = False) -> Kernels:
+def fastest_kernels(core_board: Path | None = None, *, fp8_cache: bool = False, for_tower: bool = False) -> Kernels:
     """Those that name one `core_board` share the cores."""
     if library := best_library():
-        return NativeKernels(library, usable_cores(), core_board, fp8_cache=fp8_cache)
+        return NativeKernels(library, usable_cores(), core_board, fp8_cache=fp8_cache, compact_weights=not for_tower)
     warnings.warn(MISSING_WARNING, RuntimeWarning, stacklevel=2)
     return ReferenceKernels(fp8_cache=fp8_cache)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 FOLDER = Path(__file__).parent
 
 # Keyed by the fp32 lanes of a vector. Four lanes need nothing beyond SSE2 or NEON.
-X86_FLAGS = {4: [], 8: ["-mavx2", "-mfma", "-mf16c"], 16: ["-mavx512f", "-mfma", "-mf16c"]}
+X86_FLAGS = {4: [], 8: ["-mavx2", "-mfma", "-mf16c"], 16: ["-mavx512bw", "-mfma", "-mf16c"]}
 COMMON_FLAGS = [
     *("-O3", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden"),
     *(

@@ -31,7 +31,7 @@ class KernelArgs(ctypes.Structure):
 
 class PackedMatrix(ctypes.Structure):
     _fields_ = _fields(
-        "weight scales zeros bias", "groups depth columns panels format activation scale_depth"
+        "weight scales zeros bias", "groups depth columns panels format activation scale_depth note_words"
     )
 
 
@@ -44,6 +44,16 @@ class BatchLayout(ctypes.Structure):
 class LinearArgs(KernelArgs):
     symbol = "chiasm_linear"
     _fields_ = (*_fields("x residual out", "rows"), ("matrix", PackedMatrix))
+
+
+class CompactArgs(KernelArgs):
+    symbol = "chiasm_compact"
+    _fields_ = _fields("weights out notes", "panels depth note_words")
+
+
+class CompactRowsArgs(KernelArgs):
+    symbol = "chiasm_compact_rows"
+    _fields_ = (*_fields("rows out", "count"), ("matrix", PackedMatrix))
 
 
 class RouteArgs(KernelArgs):

@@ -22,7 +22,7 @@ from chiasm_engine.kernels.interface import (
     lengths_of,
     stack_groups,
 )
-from chiasm_engine.kernels.native import panels
+from chiasm_engine.kernels.native import compact, panels
 from chiasm_engine.kernels.native.graph import ActivationArena, HostCall, RecordedGraph
 from chiasm_engine.kernels.native.library import (
     AttentionArgs,
@@ -54,11 +54,11 @@ def _layout(batch: PagedBatch) -> BatchLayout:
     return BatchLayout(*pointers, len(batch.slots), *batch.block_tables.shape)
 
 
-def _new_cache(blocks: int, heads: Heads, dtype: torch.dtype) -> KVCache:
-    return (
-        torch.empty(blocks, heads.kv, heads.dim, BLOCK_TOKENS, dtype=dtype),
-        torch.empty(blocks, heads.kv, -(-heads.dim // 16), BLOCK_TOKENS, 16, dtype=dtype),
-    )
+def _cache_shapes(blocks: int, heads: Heads) -> list[tuple[int, ...]]:
+    return [
+        (blocks, heads.kv, heads.dim, BLOCK_TOKENS),
+        (blocks, heads.kv, -(-heads.dim // 16), BLOCK_TOKENS, 16),
+    ]
 
 
 def _cache_fields(cache: KVCache) -> list[int | None]:
@@ -75,9 +75,12 @@ class NativeKernels(Kernels):
         core_board: Path | None = None,
         *,
         fp8_cache: bool = False,
+        compact_weights: bool = False,
     ) -> None:
+        """`compact_weights` suits products of few rows, which wait for memory."""
         self.fp8_cache = fp8_cache
         self._lanes = int(library.chiasm_lanes())
+        self._compacts = compact_weights and self._lanes > 4  # SSE2 has no look-up in a vector
         self._pool = ThreadPool(library, threads, core_board)
         self._slabs = HugePageSlabs()
         self._arena = ActivationArena()
@@ -107,9 +110,14 @@ class NativeKernels(Kernels):
         if bias is not None:
             (bias,) = panels.lay_out(bias.float()[:, None], self._lanes, activation)
             bias = bias.clone(memory_format=torch.contiguous_format)
-        return self.pack_groups([weight], 1, activation)._replace(bias=bias)
+        matrix = None
+        if self._compacts and isinstance(weight, Tensor):
+            matrix = compact.pack(self._pool, self._slabs, weight, self._lanes, activation)
+        return (matrix or self.pack_groups([weight], 1, activation))._replace(bias=bias)
 
     def weight_rows(self, matrix: Matrix, rows: Tensor) -> Tensor:
+        if panels.is_compact(matrix):
+            return compact.read_rows(self._pool, matrix, rows)
         return panels.read_rows(matrix, rows, self._lanes)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
@@ -132,7 +140,7 @@ class NativeKernels(Kernels):
         return out
 
     def new_kv_cache(self, blocks: int, heads: Heads) -> KVCache:
-        return _new_cache(blocks, heads, self.cache_dtype)
+        return tuple(self._slabs.empty(s, self.cache_dtype) for s in _cache_shapes(blocks, heads))
 
     def paged_attention(
         self, qkv: Tensor, heads: Heads, rotation: Rotation, cache: KVCache, batch: PagedBatch
@@ -157,7 +165,7 @@ class NativeKernels(Kernels):
             context_lengths=counts.int(),
             block_tables=(first_blocks[:, None] + torch.arange(int(blocks.max()))).int(),
         )
-        cache = _new_cache(int(blocks.sum()), heads, torch.float32)
+        cache = tuple(map(torch.empty, _cache_shapes(int(blocks.sum()), heads)))
         return self._attend(qkv, heads, rotation, cache, batch, causal=False)
 
     def _attend(

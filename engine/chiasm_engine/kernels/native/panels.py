@@ -15,7 +15,7 @@ from chiasm_engine.kernels.quantised import (
 )
 
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3}
-_INT4 = 4
+_INT4, _COMPACT = 4, 5
 
 
 def _as_panels(rows: Tensor, lanes: int, gated: bool) -> Tensor:
@@ -57,14 +57,21 @@ def read_rows(matrix: Matrix, rows: Tensor, lanes: int) -> Tensor:
     return Fp8Weight(values, *rest).float() if rest else values
 
 
+def is_compact(matrix: Matrix) -> bool:
+    return matrix.scales is not None and matrix.scales.dtype == torch.int32
+
+
 def describe(matrix: Matrix) -> PackedMatrix:
     weight, scales, zeros = matrix.weight, matrix.scales, matrix.zeros
     groups, panels, depth = weight.shape[:3]
+    form, scale_depth, note_words = _FORMATS[weight.dtype] if zeros is None else _INT4, depth, 0
+    if scales is not None and is_compact(matrix):
+        form, note_words = _COMPACT, scales.shape[2]
+    elif scales is not None:
+        scale_depth //= scales.shape[2]
     return PackedMatrix(
         weight.data_ptr(),
         *(None if part is None else part.data_ptr() for part in (scales, zeros, matrix.bias)),
         *(groups, depth, matrix.outputs, panels),
-        _FORMATS[weight.dtype] if zeros is None else _INT4,
-        matrix.activation.value,
-        depth if scales is None else depth // scales.shape[2],
+        *(form, matrix.activation.value, scale_depth, note_words),
     )

@@ -1,4 +1,4 @@
-"""Memory for packed weights.
+"""Memory for packed weights and KV caches.
 
 A decode step reads every weight once. With 4 KiB pages, it would miss the TLB at each of them.
 """
@@ -6,6 +6,7 @@ A decode step reads every weight once. With 4 KiB pages, it would miss the TLB a
 import contextlib
 import math
 import mmap
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -30,3 +31,10 @@ class HugePageSlabs:
             self._rest = torch.frombuffer(slab, dtype=torch.uint8)
         place, self._rest = self._rest[:used], self._rest[size:]
         return place.view(dtype).view(shape)
+
+    @contextlib.contextmanager
+    def tentatively(self) -> Iterator[Callable[[], object]]:
+        """What is allocated inside is taken back at the end, unless the given function is called."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(setattr, self, "_rest", self._rest)
+            yield undo.pop_all

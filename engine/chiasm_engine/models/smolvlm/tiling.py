@@ -11,9 +11,11 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct, msgpack
 from num2words import num2words
+from PIL.Image import Image, Resampling, fromarray
 
 from chiasm_engine.errors import InvalidRequestError
 from chiasm_engine.models.family import ClipTiming, Layout, PlanContext, ReadFrames
+from chiasm_engine.models.parallel_resize import resized_pixels
 from chiasm_engine.models.smolvlm.config import Options
 from chiasm_engine.protocol import Pixels
 from chiasm_engine.shapes import Size
@@ -108,16 +110,22 @@ def plan_clip(
     return Layout(text + "\n\n", [tile_tokens] * timing.frames, canvas, msgpack.encode(recipe))
 
 
+def _resized(picture: Image, size: Size, resample: int) -> Image:
+    if picture.size == size:
+        return picture
+    return fromarray(resized_pixels(picture, size, Resampling(resample)))
+
+
 def cut_pixels(read: ReadFrames, recipe: bytes, chunks: range) -> Iterator[Pixels]:
     how = msgpack.decode(recipe, type=Recipe)
     tile = how.tile
     for frame in read(chunks if how.is_clip else range(1)):
-        canvas = frame.resize(how.resized, how.resample).resize(how.canvas, how.resample)
+        canvas = _resized(_resized(frame, how.resized, how.resample), how.canvas, how.resample)
         for chunk in [0] if how.is_clip else chunks:
             row, column = divmod(chunk, canvas.width // tile)
             left, top = column * tile, row * tile
             if top == canvas.height:
-                view = canvas.resize((tile, tile), how.resample)
+                view = _resized(canvas, Size(tile, tile), how.resample)
             else:
                 view = canvas.crop((left, top, left + tile, top + tile))
             yield np.asarray(view)[None]

@@ -80,9 +80,10 @@ INLINE void attend_span(const attention_args *a, int rows, int fp8, const float 
     vec sums[TILE_ROWS][STRIP_VECTORS], decays[TILE_ROWS];
     /* Each block's offset in tokens, and then the first one's again. */
     int64_t pages[SPAN / BLOCK_TOKENS + 1], blocks = ceil_div(length, BLOCK_TOKENS);
-    for (int64_t i = 0; i < blocks; i++)
-        pages[i] = (table[start / BLOCK_TOKENS + i] * a->kv_heads + head) * BLOCK_TOKENS;
-    pages[blocks] = pages[0];
+    for (int64_t i = 0; i <= blocks; i++) {
+        const int64_t block = table[start / BLOCK_TOKENS + (i < blocks ? i : 0)];
+        pages[i] = (block * a->kv_heads + head) * BLOCK_TOKENS;
+    }
 
     for (int64_t at = 0; at < length; at += BLOCK_TOKENS) {
         const int64_t *page = pages + at / BLOCK_TOKENS;

@@ -10,7 +10,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 enum { BLOCK_TOKENS = 16 };
-enum format { FLOAT32, BFLOAT16, FLOAT16, FLOAT8, INT4 };
+enum format { FLOAT32, BFLOAT16, FLOAT16, FLOAT8, INT4, COMPACT };
 enum activation { IDENTITY, GELU_TANH, SWIGLU, GELU, QUICK_GELU };
 
 typedef struct pool pool;
@@ -22,6 +22,7 @@ typedef struct {
     const float *bias; /* in panel order, or NULL; only for one group */
     int64_t groups, depth, columns, panels, format, activation;
     int64_t scale_depth; /* the inputs that share a scale */
+    int64_t note_words;  /* for each compact panel; `scales` holds the notes */
 } matrix;
 
 /* out = activation(x @ weight.T + bias) + residual, each group on its own stretch of a row. */
@@ -32,6 +33,22 @@ typedef struct {
     int64_t rows;
     matrix matrix;
 } linear_args;
+
+/* Turns bfloat16 panels into compact ones. One that does not fit gets 0 as its last note. */
+typedef struct {
+    const uint16_t *weights;
+    uint8_t *out;
+    uint32_t *notes; /* [panels, note_words] */
+    int64_t panels, depth, note_words;
+} compact_args;
+
+/* Reads rows of a compact weight back. */
+typedef struct {
+    const int64_t *rows;
+    uint16_t *out; /* [count, depth] of bfloat16 */
+    int64_t count;
+    matrix matrix;
+} compact_rows_args;
 
 /* Chooses each token's experts, best first. */
 typedef struct {
@@ -113,6 +130,8 @@ typedef struct {
 } recorded_call;
 
 EXPORT void chiasm_linear(pool *, const linear_args *);
+EXPORT void chiasm_compact(pool *, const compact_args *);
+EXPORT void chiasm_compact_rows(pool *, const compact_rows_args *);
 EXPORT void chiasm_norm(pool *, const norm_args *);
 EXPORT void chiasm_attention(pool *, const attention_args *);
 EXPORT void chiasm_latent_attention(pool *, const latent_attention_args *);

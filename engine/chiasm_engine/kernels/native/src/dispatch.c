@@ -6,7 +6,7 @@ int64_t chiasm_lanes(void) { return LANES; }
 
 int64_t chiasm_widest_lanes(void) {
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512f")) return 16;
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) return 16;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return 8;
 #endif
     return 4;

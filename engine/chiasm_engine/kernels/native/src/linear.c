@@ -1,16 +1,18 @@
 /* Matrix products in fp32 arithmetic: their division into tasks, and the 16- and 32-bit loops. */
 #include <math.h>
 
+#include "compact.h"
 #include "panels.h"
 
 enum {
     ROW_BLOCK_BYTES = 192 << 10, /* inputs that stay in the L2 cache while panels stream past */
     TASK_PRODUCTS = 24 << 20,    /* about half a millisecond, so that cores change hands quickly */
     TASKS_PER_THREAD = 4,
+    MOST_COPIED_STEPS = (1 << 20) / sizeof(vec[2]), /* the copy is on the stack */
 };
 
 INLINE void load_weights(int format, const char *from, vec *pair) {
-    if (format == BFLOAT16) {
+    if (format == BFLOAT16 || format == COMPACT) {
         uvec both = (uvec)load(from);
         pair[0] = (vec)(both << 16);
         pair[1] = (vec)(both & 0xffff0000);
@@ -20,6 +22,17 @@ INLINE void load_weights(int format, const char *from, vec *pair) {
     } else {
         pair[0] = load(from);
         pair[1] = load(from + LANES * 4);
+    }
+}
+
+INLINE void add_step(int format, int rows, vec sums[][2], const char *weights, const float *x,
+                     int64_t stride) {
+    vec pair[2];
+    load_weights(format, weights, pair);
+    UNROLL for (int r = 0; r < rows; r++) {
+        vec input = splat(x[r * stride]);
+        sums[r][0] = multiply_add(input, pair[0], sums[r][0]);
+        sums[r][1] = multiply_add(input, pair[1], sums[r][1]);
     }
 }
 
@@ -60,30 +73,49 @@ void finish_panel(const job *j, int64_t row, int rows, int64_t panel, vec sums[]
     }
 }
 
+/* Where a tile finds its weights, and the memory that it prefetches meanwhile. */
+typedef struct {
+    const char *weights, *ahead;
+    int64_t ahead_step;
+    vec *copy; /* if not NULL, gets a compact panel in fp32 */
+} stream;
+
 /* `format`, `rows` and `panels` are constants at each call site, so the sums live in registers. */
 INLINE void multiply_tile(const job *j, int format, int rows, int panels, int64_t row,
-                          int64_t panel, const char *ahead, int64_t ahead_step) {
+                          int64_t panel, stream from) {
     const int64_t depth = j->matrix.depth, stride = j->product.x_stride;
-    const int64_t panel_bytes = depth * step_bytes(format);
-    const char *weights = (const char *)j->matrix.weight + panel * panel_bytes;
+    const int64_t panel_bytes = depth * step_bytes(format), ahead_step = from.ahead_step;
+    const char *weights = from.weights, *ahead = from.ahead;
     const float *x = j->product.x + row * stride;
     vec sums[2][TILE_ROWS][2];
     UNROLL for (int p = 0; p < panels; p++)
         UNROLL for (int r = 0; r < rows; r++) sums[p][r][0] = sums[p][r][1] = splat(0);
 
-    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++) {
-        UNROLL for (int p = 0; p < panels; p++) {
-            vec pair[2];
-            load_weights(format, weights + p * panel_bytes, pair);
-            __builtin_prefetch(ahead + p * panel_bytes, 0, 2);
-            UNROLL for (int r = 0; r < rows; r++) {
-                vec input = splat(x[r * stride + k]);
-                sums[p][r][0] = multiply_add(input, pair[0], sums[p][r][0]);
-                sums[p][r][1] = multiply_add(input, pair[1], sums[p][r][1]);
+    if (format == COMPACT) {
+        panel_reader readers[2];
+        UNROLL for (int p = 0; p < panels; p++) readers[p] = open_panel(&j->matrix, panel + p);
+        for (int64_t k = 0; k < depth; k += GROUP_STEPS) {
+            UNROLL for (int p = 0; p < panels; p++) {
+                uvec steps[GROUP_STEPS];
+                read_group(&readers[p], weights + p * panel_bytes, k, steps);
+                UNROLL for (int s = 0; s < GROUP_STEPS; s++) {
+                    __builtin_prefetch(ahead + s * ahead_step + p * panel_bytes, 0, 2);
+                    add_step(format, rows, sums[p], (const char *)&steps[s], x + k + s, stride);
+                    if (from.copy) load_weights(format, (char *)&steps[s], from.copy + 2 * (k + s));
+                }
             }
+            weights += GROUP_STEPS * step_bytes(format);
+            ahead += GROUP_STEPS * ahead_step;
         }
-        weights += step_bytes(format);
-        ahead += ahead_step;
+    } else {
+        _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++) {
+            UNROLL for (int p = 0; p < panels; p++) {
+                __builtin_prefetch(ahead + p * panel_bytes, 0, 2);
+                add_step(format, rows, sums[p], weights + p * panel_bytes, x + k, stride);
+            }
+            weights += step_bytes(format);
+            ahead += ahead_step;
+        }
     }
 
     UNROLL for (int p = 0; p < panels; p++) {
@@ -96,32 +128,50 @@ INLINE void multiply_tile(const job *j, int format, int rows, int panels, int64_
     }
 }
 
+INLINE void multiply_rows(const job *j, int format, int64_t rows, int64_t row, int64_t panel,
+                          stream from) {
+    switch (rows) {
+#define CASE(N) \
+    case N: multiply_tile(j, format, N, 1, row, panel, from); break;
+        FOR_EACH_TILE_HEIGHT(CASE)
+#undef CASE
+    }
+}
+
 INLINE void multiply_block(const job *j, int format, int64_t first_row, int64_t rows,
                            int64_t first_panel, int64_t end_panel) {
     const int64_t step = step_bytes(format), panel_bytes = j->matrix.depth * step;
+    const char *const weights = j->matrix.weight;
     if (rows <= 2) {
         /* Too few sums to hide the latency of a multiply-add, so take two panels at once. */
         for (int64_t panel = first_panel; panel < end_panel; panel += 2) {
-            const char *ahead = (const char *)j->matrix.weight + (panel + 2) * panel_bytes;
-            if (rows == 1) multiply_tile(j, format, 1, 2, first_row, panel, ahead, step);
-            else multiply_tile(j, format, 2, 2, first_row, panel, ahead, step);
+            const char *own = weights + panel * panel_bytes;
+            const stream from = {own, own + 2 * panel_bytes, step, NULL};
+            if (rows == 1) multiply_tile(j, format, 1, 2, first_row, panel, from);
+            else multiply_tile(j, format, 2, 2, first_row, panel, from);
         }
         return;
     }
     const int64_t tiles = ceil_div(rows, TILE_ROWS);
+    /* Only a panel's first tile pays for expanding it. */
+    const int copies = format == COMPACT && tiles > 1 && j->matrix.depth <= MOST_COPIED_STEPS;
+    vec copy[copies ? 2 * j->matrix.depth : 1];
     for (int64_t panel = first_panel; panel < end_panel; panel++) {
-        const char *next_panel = (const char *)j->matrix.weight + (panel + 1) * panel_bytes;
+        const char *own = weights + panel * panel_bytes;
         int64_t row = first_row;
         for (int64_t tile = 0; tile < tiles; tile++) {
             /* Each tile prefetches its share of the next panel: memory works while we do. */
-            const char *ahead = next_panel + tile * (panel_bytes / tiles);
-            int64_t height = ceil_div(first_row + rows - row, tiles - tile);
-            switch (height) {
-#define CASE(N) \
-    case N: multiply_tile(j, format, N, 1, row, panel, ahead, ceil_div(step, tiles)); break;
-                FOR_EACH_TILE_HEIGHT(CASE)
-#undef CASE
-            }
+            const char *ahead = own + panel_bytes + tile * (panel_bytes / tiles);
+            const int64_t height = (first_row + rows - row) / (tiles - tile);
+            const int64_t ahead_step = ceil_div(step, tiles);
+            if (!copies)
+                multiply_rows(j, format, height, row, panel, (stream){own, ahead, ahead_step, NULL});
+            else if (tile == 0)
+                multiply_rows(j, format, height, row, panel,
+                              (stream){own, ahead, ahead_step, copy});
+            else
+                multiply_rows(j, FLOAT32, height, row, panel,
+                              (stream){(char *)copy, ahead, ahead_step, NULL});
             row += height;
         }
     }
@@ -136,6 +186,7 @@ static void linear_task(const void *argument, int64_t index) {
     int64_t end = min64(panel + j->run_panels, j->matrix.panels);
     switch (j->matrix.format) {
     case BFLOAT16: multiply_block(j, BFLOAT16, row, rows, panel, end); break;
+    case COMPACT: multiply_block(j, COMPACT, row, rows, panel, end); break;
     case FLOAT16: multiply_block(j, FLOAT16, row, rows, panel, end); break;
     case FLOAT32: multiply_block(j, FLOAT32, row, rows, panel, end); break;
     default: multiply_quantised(j, row, rows, panel, end);

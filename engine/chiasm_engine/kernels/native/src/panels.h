@@ -5,6 +5,7 @@
  *
  *   float32, float16   [depth][2][LANES]
  *   bfloat16           [depth][LANES][2]   a shift and a mask then widen both vectors
+ *   compact            bfloat16 in three quarters of the bytes: see compact.h
  *   float8             [depth][2][LANES]   scales: float32 [2][LANES]
  *   int4               [depth][LANES]      a byte holds both vectors, the first in its low nibble.
  *                                          Each `scale_depth` steps have scales, float16
@@ -25,6 +26,7 @@ typedef struct {
 } job;
 
 INLINE int64_t step_bytes(int64_t format) {
+    if (format == COMPACT) return 3 * LANES;
     return LANES * (format == FLOAT32 ? 8 : format == FLOAT8 ? 2 : format == INT4 ? 1 : 4);
 }
 

@@ -5,7 +5,9 @@
  * process's lease simply runs out.
  *
  * The caller works too, and waits only for tasks that a helper has already claimed. A helper
- * that is asleep, descheduled or over the share therefore costs speed, never progress. */
+ * that is asleep, descheduled or over the share therefore costs speed, never progress.
+ *
+ * Each thread starts on its own stretch of the tasks, because a task prefetches for the next one. */
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -41,6 +43,7 @@ typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t wake;
     atomic_bool asleep;
+    counter next_task; /* of the stretch that has this rank */
 } helper;
 
 struct pool {
@@ -48,7 +51,7 @@ struct pool {
     /* Written before `unclaimed` is raised and read only after a claim, so never torn. */
     task_fn task;
     const void *args;
-    int64_t count;
+    int64_t count, stretches;
     int64_t threads, seat;
     core_board *board;
     helper *helpers; /* indexed by rank */
@@ -82,11 +85,19 @@ int64_t chiasm_pool_share(pool *p) {
     return share;
 }
 
-static bool run_one_task(pool *p) {
+/* A claim entitles its holder to one task, so some stretch has one left. */
+static int64_t take_task(pool *p, int64_t rank) {
+    for (;; rank++) {
+        const int64_t stretch = rank % p->stretches, index = p->helpers[stretch].next_task.value++;
+        if (index < (stretch + 1) * p->count / p->stretches) return index;
+    }
+}
+
+static bool run_one_task(pool *p, int64_t rank) {
     int64_t left = p->unclaimed.value;
     while (left > 0) {
         if (atomic_compare_exchange_weak(&p->unclaimed.value, &left, left - 1)) {
-            p->task(p->args, p->count - left);
+            p->task(p->args, take_task(p, rank));
             p->unfinished.value--;
             return true;
         }
@@ -100,7 +111,7 @@ static void *help(void *argument) {
     while (!p->closing) {
         int64_t give_up = now_ns() + SPIN_NS;
         while (self->rank < p->share.value) {
-            if (run_one_task(p)) give_up = now_ns() + SPIN_NS;
+            if (run_one_task(p, self->rank)) give_up = now_ns() + SPIN_NS;
             else if (now_ns() > give_up) break;
             else relax();
         }
@@ -127,13 +138,17 @@ void parallel_for(pool *p, task_fn task, const void *args, int64_t count) {
     p->task = task;
     p->args = args;
     p->count = count;
+    p->stretches = max64(1, p->share.value);
+    for (int64_t stretch = 0; stretch < p->stretches; stretch++)
+        atomic_store_explicit(&p->helpers[stretch].next_task.value, stretch * count / p->stretches,
+                              memory_order_relaxed);
     p->unfinished.value = count;
     p->unclaimed.value = count;
     do {
         int64_t wanted = min64(chiasm_pool_share(p), p->unclaimed.value);
         for (int64_t rank = 1; rank < wanted; rank++)
             if (p->helpers[rank].asleep) wake(&p->helpers[rank]);
-    } while (run_one_task(p));
+    } while (run_one_task(p, 0));
     for (int64_t spins = 0; p->unfinished.value; spins++) {
         if (spins < 1000) relax();
         else sched_yield(); /* the helper may be waiting for this very core */
@@ -142,7 +157,7 @@ void parallel_for(pool *p, task_fn task, const void *args, int64_t count) {
 
 pool *chiasm_pool_create(int64_t threads, void *board) {
     pool *p = aligned_alloc(_Alignof(pool), sizeof(pool));
-    helper *helpers = calloc(threads, sizeof(helper));
+    helper *helpers = aligned_alloc(_Alignof(helper), threads * sizeof(helper));
     if (!p || !helpers) {
         free(p);
         free(helpers);
@@ -157,8 +172,7 @@ pool *chiasm_pool_create(int64_t threads, void *board) {
     pthread_sigmask(SIG_SETMASK, &all, &before);
     for (; p->threads < threads; p->threads++) {
         helper *h = &helpers[p->threads];
-        h->owner = p;
-        h->rank = p->threads;
+        *h = (helper){.owner = p, .rank = p->threads};
         pthread_mutex_init(&h->lock, NULL);
         pthread_cond_init(&h->wake, NULL);
         if (pthread_create(&h->thread, NULL, help, h)) break; /* work with those we have */

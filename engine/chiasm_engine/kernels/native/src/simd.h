@@ -25,9 +25,16 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-/* Rows of a register tile: 6 rows of 2 vectors leave 4 of 16 registers for the operands. */
+/* Rows of a register tile: 6 rows of 2 vectors leave 4 of 16 registers for the operands. AVX-512
+ * has 32, but more than 8 rows gain nothing. */
+#if LANES == 16
+#define TILE_ROWS 8
+#define TALLER_TILES(CASE) CASE(7) CASE(8)
+#else
 #define TILE_ROWS 6
-#define FOR_EACH_TILE_HEIGHT(CASE) CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
+#define TALLER_TILES(CASE)
+#endif
+#define FOR_EACH_TILE_HEIGHT(CASE) CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) TALLER_TILES(CASE)
 
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
@@ -75,7 +82,9 @@ INLINE vec choose(ivec mask, vec yes, vec no) {
 
 /* Both give `b` when either is NaN. */
 INLINE vec larger(vec a, vec b) {
-#if defined(__AVX2__) && LANES == 8
+#if defined(__AVX512F__)
+    return _mm512_max_ps(a, b);
+#elif defined(__AVX2__) && LANES == 8
     return _mm256_max_ps(a, b);
 #else
     return choose(a > b, a, b);
@@ -83,7 +92,9 @@ INLINE vec larger(vec a, vec b) {
 }
 
 INLINE vec smaller(vec a, vec b) {
-#if defined(__AVX2__) && LANES == 8
+#if defined(__AVX512F__)
+    return _mm512_min_ps(a, b);
+#elif defined(__AVX2__) && LANES == 8
     return _mm256_min_ps(a, b);
 #else
     return choose(a < b, a, b);
