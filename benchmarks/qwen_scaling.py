@@ -21,7 +21,7 @@ from chiasm_engine.layers.builder import LayerBuilder
 from chiasm_engine.loading import open_weights
 from chiasm_engine.model import Model
 from chiasm_engine.models.family import ChunkInput
-from chiasm_engine.platforms.cpu import CpuPlatform
+from chiasm_engine.platforms.cpu import CpuPlatform, fastest_kernels
 from chiasm_engine.settings import ModelSettings
 
 
@@ -36,7 +36,7 @@ def _one_picture(folder: str, side: int) -> str:
     """One block at full width. Blocks run in turn, so more of them take no more memory."""
     model, platform = (
         Model(ModelSettings(folder, hf_overrides={"vision_config": {"depth": 1}})),
-        CpuPlatform(),
+        CpuPlatform(fastest_kernels(for_tower=True)),
     )
     tower = model.family.build_tower(LayerBuilder(open_weights(model), platform.kernels))
     platform.enter_thread()

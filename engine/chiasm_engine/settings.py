@@ -116,7 +116,7 @@ class LanguageSettings(SettingsPart, frozen=True):
         Annotated[int, Meta(ge=1)] | None,
         Meta(
             description="Most tokens in one step. Lower it for smoother streams. Default: 2048 on "
-            "an accelerator; on the CPU 256, of which prompts get 32 while answers stream."
+            "an accelerator; on the CPU 256, of which prompts get 64 while answers stream."
         ),
     ] = None
     kv_cache_memory_bytes: Annotated[

@@ -90,6 +90,39 @@ def test_quantised_weights_stay_small(native, kind, bits):
     assert 8 * sum(part.nbytes for part in matrix.parts) == bits * 128 * 256
 
 
+def with_outliers(outputs, inputs, share):
+    """Some weights are any finite number at all."""
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
+    odd = torch.randint(-(2**15), 2**15, weight.shape).short().view(torch.bfloat16)
+    return torch.where((torch.rand(weight.shape) < share) & (odd.abs() < 1e30), odd, weight)
+
+
+@pytest.mark.parametrize("activation", [Activation.IDENTITY, Activation.SWIGLU], ids=str)
+def test_compact_weights_are_smaller_and_change_no_bit(native, library, activation):
+    compact = NativeKernels(library, threads=3, compact_weights=True)
+    bits = 16 if library.chiasm_lanes() == 4 else 12.2
+    for outputs, inputs in [(130, 1000), (2112, 640), (64, 17000)]:
+        weight, bias = with_outliers(outputs, inputs, 0.0005), torch.randn(outputs)
+        small, plain = (k.pack(weight, bias, activation) for k in (compact, native))
+        assert 8 * sum(part.nbytes for part in small.parts) <= bits * plain.weight.numel()
+        for rows in (1, 2, 3, 8, 9, 17, 100):
+            x = torch.randn(rows, inputs)
+            assert torch.equal(compact.linear(x, small), native.linear(x, plain))
+        if activation is Activation.IDENTITY:
+            assert torch.equal(compact.weight_rows(small, torch.arange(outputs).int()), weight)
+
+
+@pytest.mark.parametrize(("inputs", "share"), [(640, 0.2), (641, 0)])
+def test_weights_that_do_not_suit_the_compact_format_stay_as_they_are(library, inputs, share):
+    kernels, weight = (
+        NativeKernels(library, 2, compact_weights=True),
+        with_outliers(70, inputs, share),
+    )
+    matrix = kernels.pack(weight, None, Activation.IDENTITY)
+    assert matrix.weight.dtype == torch.bfloat16
+    assert torch.equal(kernels.weight_rows(matrix, torch.arange(70)), weight)
+
+
 def test_every_fp8_weight_widens_exactly(native):
     weight = cases.every_fp8_weight()
     out = native.linear(torch.ones(1, 1), native.pack(weight, None, Activation.IDENTITY))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jinja2
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from chiasm_engine.errors import InvalidRequestError, StartupError, one_line
 from chiasm_engine.inputs.conversation import Clip, Message, Part
@@ -14,6 +13,10 @@ from chiasm_engine.model import Model
 
 class ChatTemplate:
     def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
+        # Every role imports this module, and only routers need that slow one.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        self._render = render_jinja_template
         self._tokenizer = tokenizer
         self._clip_entry = dict(model.family.clip_entry)
         if (source := model.family.chat_template or model.checkpoint.chat_template()) is None:
@@ -27,7 +30,7 @@ class ChatTemplate:
             for message in messages
         ]
         try:
-            rendered, _ = render_jinja_template(
+            rendered, _ = self._render(
                 conversations=[conversation],
                 chat_template=self._source,
                 add_generation_prompt=True,

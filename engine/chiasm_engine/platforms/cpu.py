@@ -28,10 +28,14 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TOP_PAD, 64 << 20)  # other threads' heaps obey only this
 
 
-def fastest_kernels(core_board: Path | None = None, *, fp8_cache: bool = False, for_tower: bool = False) -> Kernels:
+def fastest_kernels(
+    core_board: Path | None = None, *, fp8_cache: bool = False, for_tower: bool = False
+) -> Kernels:
     """Those that name one `core_board` share the cores."""
     if library := best_library():
-        return NativeKernels(library, usable_cores(), core_board, fp8_cache=fp8_cache, compact_weights=not for_tower)
+        return NativeKernels(
+            library, usable_cores(), core_board, fp8_cache=fp8_cache, compact_weights=not for_tower
+        )
     warnings.warn(MISSING_WARNING, RuntimeWarning, stacklevel=2)
     return ReferenceKernels(fp8_cache=fp8_cache)
 
@@ -51,11 +55,10 @@ class CpuPlatform(Platform):
         kernels = kernels or fastest_kernels()
         super().__init__(kernels, padding_for(kernels))
 
-    def enter_thread(self) -> None:
-        super().enter_thread()
+    def torch_threads(self) -> int:
         # Beside the native pool, torch's threads would only spin on cores that are in use.
         own_cores = max(1, usable_cores() // self.group.size)
-        torch.set_num_threads(1 if isinstance(self.kernels, NativeKernels) else own_cores)
+        return 1 if isinstance(self.kernels, NativeKernels) else own_cores
 
     def capture(self, program: Program, *inputs: Tensor) -> Function:
         if not isinstance(self.kernels, NativeKernels):

@@ -41,7 +41,6 @@ class CudaPlatform(Platform):
 
     def enter_thread(self) -> None:
         super().enter_thread()
-        torch.set_num_threads(1)  # the host's work is too small to share out
         torch.cuda.set_device(self._placement.card)
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.default_stream())  # which loaded the weights

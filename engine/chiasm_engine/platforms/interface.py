@@ -49,6 +49,13 @@ class Platform:
     def enter_thread(self) -> None:
         """Called by each thread that will run the model: torch keeps these settings by thread."""
         torch.set_grad_enabled(False)
+        # A thread's first look takes whatever count any thread set last, and compiled graphs
+        # depend on it. So that look must come before ours is set.
+        torch.get_num_threads()
+        torch.set_num_threads(self.torch_threads())
+
+    def torch_threads(self) -> int:
+        return 1  # the host's work is too small to share out
 
     def compile(self, function: Function) -> Function:
         """A faster `function`, for inputs whose shapes are buckets."""

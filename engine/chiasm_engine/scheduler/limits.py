@@ -10,7 +10,7 @@ from chiasm_engine.shapes import BLOCK_TOKENS, FLOAT_BYTES, DecoderShape, blocks
 DEFAULT_KV_BYTES = 1 << 30
 _CPU_STEP_TOKENS, _ACCELERATOR_STEP_TOKENS = 256, 2048
 # On a CPU, this many tokens of a prompt already use the cores fully, and more only delay streams.
-_CPU_TOKENS_BESIDE_STREAMS = 32
+_CPU_TOKENS_BESIDE_STREAMS = 64
 _MOST_BLOCKS = 1 << 20  # the scheduler keeps lists of them
 
 

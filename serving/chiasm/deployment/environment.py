@@ -8,6 +8,21 @@ from pathlib import Path
 from chiasm.serve_config import SERVE_ENVIRONMENT
 from chiasm_engine.host import usable_cores
 
+# Whatever wakes up takes a core from a kernel, whose other threads then wait for it. Nobody reads
+# a private Ray's metrics or events, and one node needs little gossip.
+_QUIET = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_worker_niceness": "0",  # by default, replicas would yield to every other program
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+}
+
 
 def embedded_environment(folder: Path) -> dict[str, str]:
     """Keeps Ray on loopback and its files in `folder`, and stops it from calling anyone."""
@@ -19,6 +34,7 @@ def embedded_environment(folder: Path) -> dict[str, str]:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return {
         **SERVE_ENVIRONMENT,
+        **_QUIET,
         "HOME": str(home),
         "HF_HOME": str(Path(os.environ.get("HF_HOME") or cache / "huggingface").expanduser()),
         "PYTHONUSERBASE": site.getuserbase(),

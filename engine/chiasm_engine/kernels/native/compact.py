@@ -20,7 +20,11 @@ def pack(
 ) -> Matrix | None:
     """None if the weight does not suit the format."""
     depth, panel_weights = weight.shape[1], 2 * lanes * weight.shape[1]
-    if weight.dtype != torch.bfloat16 or depth % _GROUP_STEPS or panel_weights >= _MOST_PANEL_WEIGHTS:
+    if (
+        weight.dtype != torch.bfloat16
+        or depth % _GROUP_STEPS
+        or panel_weights >= _MOST_PANEL_WEIGHTS
+    ):
         return None
     (plain,) = panels.lay_out(weight, lanes, activation)
     words = _TABLE_WORDS + panel_weights // _WEIGHTS_PER_PATCH + 1

@@ -31,7 +31,8 @@ class KernelArgs(ctypes.Structure):
 
 class PackedMatrix(ctypes.Structure):
     _fields_ = _fields(
-        "weight scales zeros bias", "groups depth columns panels format activation scale_depth note_words"
+        "weight scales zeros bias",
+        "groups depth columns panels format activation scale_depth note_words",
     )
 
 

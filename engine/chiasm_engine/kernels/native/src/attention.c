@@ -15,10 +15,16 @@ INLINE int64_t qkv_width(const attention_args *a) {
     return (a->heads + 2 * a->kv_heads) * a->head_dim;
 }
 
+/* A prompt's tokens share cache lines with their neighbours, and those of decoding do not. */
+static int64_t stored_together(const attention_args *a) {
+    return a->batch.tokens == a->batch.sequences ? 4 : BLOCK_TOKENS;
+}
+
 static void store_task(const void *argument, int64_t index) {
     const attention_args *a = argument;
     const int64_t dim = a->head_dim, half = dim / 2, padded = padded_dim(a);
-    const int64_t first = index * BLOCK_TOKENS, end = min64(first + BLOCK_TOKENS, a->batch.tokens);
+    const int64_t size = stored_together(a);
+    const int64_t first = index * size, end = min64(first + size, a->batch.tokens);
     for (int64_t token = first; a->cos && token < end; token++)
         for (int64_t head = 0; head < a->heads + a->kv_heads; head++)
             rotate(a->qkv + token * qkv_width(a) + head * dim, a->cos + token * half,
@@ -73,7 +79,7 @@ static vec weigh(softmax_state *state, float *scores, int64_t visible, int64_t l
 /* Adds the keys from `start` to the end of their span to a tile of rows. */
 INLINE void attend_span(const attention_args *a, int rows, int fp8, const float *queries,
                         float *mixed, softmax_state *states, const int32_t *table, int64_t head,
-                        int64_t start) {
+                        int64_t start, int is_thin) {
     const int64_t dim = a->head_dim, padded = padded_dim(a);
     const int64_t length = min64(SPAN, states[rows - 1].visible - start);
     _Alignas(64) float scores[TILE_ROWS][SPAN];
@@ -87,6 +93,10 @@ INLINE void attend_span(const attention_args *a, int rows, int fp8, const float 
 
     for (int64_t at = 0; at < length; at += BLOCK_TOKENS) {
         const int64_t *page = pages + at / BLOCK_TOKENS;
+        /* Decoding has too little arithmetic to hide a wait, so the values set off early. */
+        const char *values = cached(a->values, fp8, page[0] * padded);
+        const char *values_end = cached(values, fp8, padded * BLOCK_TOKENS);
+        for (; is_thin && values < values_end; values += 64) __builtin_prefetch(values, 0, 2);
         FOR_EACH_SUM sums[r][v] = splat(0);
         multiply_strip(rows, sums, queries, padded, 1, cached(a->keys, fp8, page[0] * dim),
                        cached(a->keys, fp8, page[1] * dim), fp8, dim);
@@ -143,12 +153,13 @@ static void attend_task(const void *argument, int64_t index) {
         for (int64_t r = 0; r < rows; r += TILE_ROWS) {
             int64_t height = min64(TILE_ROWS, rows - r);
             if (states[r + height - 1].visible <= start) continue;
-            float *tile_queries = queries + r * padded, *tile_mixed = mixed + r * padded;
+            float *own = queries + r * padded, *sums = mixed + r * padded;
+            const int is_thin = r == 0 && rows == group;
             switch (height) {
-#define CASE(N)                                                                                   \
-    case N:                                                                                       \
-        if (a->fp8) attend_span(a, N, 1, tile_queries, tile_mixed, states + r, table, head, start); \
-        else attend_span(a, N, 0, tile_queries, tile_mixed, states + r, table, head, start);      \
+#define CASE(N)                                                                                 \
+    case N:                                                                                     \
+        if (a->fp8) attend_span(a, N, 1, own, sums, states + r, table, head, start, is_thin);   \
+        else attend_span(a, N, 0, own, sums, states + r, table, head, start, is_thin);          \
         break;
                 FOR_EACH_TILE_HEIGHT(CASE)
 #undef CASE
@@ -165,6 +176,6 @@ static void attend_task(const void *argument, int64_t index) {
 
 void chiasm_attention(pool *p, const attention_args *a) {
     int64_t slices = first_slice(&a->batch, a->batch.sequences, slice_tokens(a));
-    parallel_for(p, store_task, a, ceil_div(a->batch.tokens, BLOCK_TOKENS));
+    parallel_for(p, store_task, a, ceil_div(a->batch.tokens, stored_together(a)));
     parallel_for(p, attend_task, a, a->kv_heads * slices);
 }

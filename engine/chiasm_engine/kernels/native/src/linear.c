@@ -7,7 +7,7 @@
 enum {
     ROW_BLOCK_BYTES = 192 << 10, /* inputs that stay in the L2 cache while panels stream past */
     TASK_PRODUCTS = 24 << 20,    /* about half a millisecond, so that cores change hands quickly */
-    TASKS_PER_THREAD = 4,
+    TASKS_PER_THREAD = 12,
     MOST_COPIED_STEPS = (1 << 20) / sizeof(vec[2]), /* the copy is on the stack */
 };
 
@@ -195,17 +195,19 @@ static void linear_task(const void *argument, int64_t index) {
 
 /* Returns the number of tasks: `least` or more, where the product is large enough. */
 static int64_t divide(job *j, int64_t least) {
-    const int64_t rows = j->product.rows, depth = j->matrix.depth, pairs = j->matrix.panels / 2;
+    const int64_t rows = j->product.rows, depth = j->matrix.depth;
     if (rows == 0) return 0;
     int64_t most_tiles = max64(4, ROW_BLOCK_BYTES / (depth * 4 * TILE_ROWS));
     int64_t tiles = ceil_div(rows, TILE_ROWS);
     j->block_rows = min64(rows, ceil_div(tiles, ceil_div(tiles, most_tiles)) * TILE_ROWS);
     int64_t blocks = ceil_div(rows, j->block_rows);
 
-    int64_t by_balance = ceil_div(pairs * blocks, least);
+    const int64_t last_rows = rows - (blocks - 1) * j->block_rows;
+    const int64_t unit = last_rows <= 2 ? 2 : 1, units = j->matrix.panels / unit; /* see above */
+    int64_t by_balance = units * blocks / least;
     /* A thin product is bound by memory, and takes as long as a full tile would. */
-    int64_t by_time = TASK_PRODUCTS / (max64(j->block_rows, TILE_ROWS) * depth * 4 * LANES);
-    j->run_panels = 2 * ceil_div(pairs, ceil_div(pairs, max64(1, min64(by_balance, by_time))));
+    int64_t by_time = TASK_PRODUCTS / (max64(j->block_rows, TILE_ROWS) * depth * unit * 2 * LANES);
+    j->run_panels = unit * ceil_div(units, ceil_div(units, max64(1, min64(by_balance, by_time))));
     j->runs = ceil_div(j->matrix.panels, j->run_panels);
     return blocks * j->runs;
 }
