@@ -59,7 +59,7 @@ def compare_preprocessing(folder: str, scratch: Path) -> None:
         (prepared,) = await stack.intake.prepare(ChatRequest([Message("user", [part])]))
         (item,), (media,) = prepared.request.media, prepared.media
         chunks = stack.decoders.pixels("qwen2_vl", item, media.data, range(len(item.chunks)))
-        staged = []
+        staged: list[torch.Tensor] = []
         async for pixels in chunks:
             chunk = ChunkInput(pixels, item.recipe, len(staged))
             staged.append(patches := tower.stage([chunk], tower.count_patches(chunk))[0])

@@ -51,11 +51,11 @@ async def under_load(target: OpenAITarget, photos: int, tokens: int) -> tuple[fl
     started = time.perf_counter()
     traces = await ask_all(target, questions, CLIENTS)
     rate = CLIENTS * tokens / (time.perf_counter() - started)
-    return rate, first_token(traces), *worst_gap(traces).values()  # type: ignore[return-value]
+    return rate, first_token(traces), max(worst_gap(traces).values())
 
 
 async def engine() -> None:
-    rates = defaultdict(list)
+    rates: defaultdict[str, list[float]] = defaultdict(list)
     for _ in range(2):
         with servers.chiasm(servers.MODEL, *servers.ONE_TILE) as (server, _):
             await warm_up(target := OpenAITarget(server.url, None), Inputs())

@@ -6,6 +6,7 @@ The fp32 model answers greedily. Each other one is then made to follow those ans
 are compared at every step on the same text.
 """
 
+import itertools
 import statistics
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from torch import Tensor
 
 import chiasm
 from benchmarks.awq_checkpoint import write_awq
+from benchmarks.servers import MODEL
 from chiasm.samples import PHOTO
 from chiasm_engine.checkpoint import locate
 from chiasm_engine.kernels.native.ops import NativeKernels
@@ -67,24 +69,20 @@ def follow(
     ):
         for prompt in prompts:
             llm.chat([prompt], max_tokens=MOST_TOKENS, progress=False)
-    gaps = [later - earlier for earlier, later in zip(times, times[1:], strict=False)]  # noqa: RUF007
+    gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
     return torch.stack(rows).log_softmax(1), statistics.median(gaps)
 
 
 def memory(folder: Path, settings: dict[str, Any]) -> tuple[int, int]:
     """The bytes of the decoder's packed matrices, and those of a token's keys and values."""
-    model, packed, pack = (
-        Model(ModelSettings(str(folder), **settings)),
-        [],
-        NativeKernels.pack_groups,
-    )
+    model, packed, pack = Model(ModelSettings(str(folder), **settings)), [], NativeKernels.pack
 
     def counted(*arguments: Any) -> Any:
         packed.append(pack(*arguments))
         return packed[-1]
 
     kernels = fastest_kernels(fp8_cache=model.settings.kv_cache_dtype == "fp8")
-    with mock.patch.object(NativeKernels, "pack_groups", counted):
+    with mock.patch.object(NativeKernels, "pack", counted):
         caches = load_decoder(model.family, open_weights(model), kernels).new_caches(blocks=1)
     weights = sum(part.nbytes for matrix in packed for part in matrix.parts)
     return weights, sum(pages.nbytes for cache in caches for pages in cache) // 16
@@ -116,5 +114,4 @@ def main(name: str, scratch: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        default = "HuggingFaceTB/SmolVLM-256M-Instruct"
-        main(sys.argv[1] if len(sys.argv) > 1 else default, Path(temporary))
+        main(sys.argv[1] if len(sys.argv) > 1 else MODEL, Path(temporary))

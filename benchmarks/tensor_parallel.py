@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 import chiasm
 from benchmarks import timed_rank
+from benchmarks.servers import MODEL
 from chiasm_engine.executor import parallel
 from chiasm_engine.executor.local import LocalExecutor
 from chiasm_engine.executor.ring import Ring, RingReader, RingWriter
@@ -111,5 +112,5 @@ def compare_steps(model: str, folder: Path) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         compare_broadcasts(Path(scratch))
-        name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolVLM-256M-Instruct"
+        name = sys.argv[1] if len(sys.argv) > 1 else MODEL
         compare_steps(name, Path(scratch))

@@ -8,6 +8,7 @@ from pathlib import Path
 import grpc
 import pytest
 import torch
+import trustme
 from safetensors.torch import load_file, save_file
 
 from tests.support.media import png
@@ -42,6 +43,17 @@ def test_a_stream_outlives_its_language_replica_unchanged(server):
     assert [token for piece in pieces for token in piece.token_ids] == undisturbed.token_ids
     wait_until_healthy(server)
     assert server.stats()["streams_resumed"] >= 1
+
+
+def test_a_stream_outlives_a_replica_that_stops_without_dying(server):
+    question = request("Go on", max_tokens=3000)
+    undisturbed, victim = server.grpc.Chat(question), server.replicas("language")[0].pid
+    stream = server.grpc.ChatStream(question)
+    text = next(stream).text
+    os.kill(victim, signal.SIGSTOP)
+    assert text + "".join(piece.text for piece in stream) == undisturbed.text
+    wait_until_healthy(server)
+    assert server.replicas("language")[0].pid != victim
 
 
 def test_tiles_lost_with_an_encoder_are_asked_for_again(server):
@@ -85,11 +97,18 @@ def test_sigterm_lets_short_streams_finish_and_ends_long_ones_with_an_error(mini
         wait_for(lambda: not alive(processes), 10)
 
 
-def test_nothing_outlives_a_killed_server(miniature, tmp_path):
+def test_ray_may_use_tls_and_nothing_outlives_a_killed_server(miniature, tmp_path):
     (config := tmp_path / "chiasm.yaml").write_text(f"model: {miniature}\nserved-model-name: mini")
-    with Server("--config", config) as server:
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    leaf = authority.issue_cert("127.0.0.1", "localhost")
+    leaf.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+    leaf.private_key_pem.write_to_path(tmp_path / "key.pem")
+    files = {"CA_CERT": "ca.pem", "SERVER_CERT": "cert.pem", "SERVER_KEY": "key.pem"}
+    tls = {f"RAY_TLS_{name}": str(tmp_path / file) for name, file in files.items()}
+    with Server("--config", config, environment={"RAY_USE_TLS": "1", **tls}) as server:
         assert server.openai.models.list().data[0].id == "mini"
-        server.grpc.Chat(request(png(1)))
+        assert len(server.grpc.Chat(request(png(1))).token_ids) == 12  # by way of Ray's calls
         processes = server.processes()
         raylet = next(process for process in processes if process.name() == "raylet")
         folder = Path(raylet.environ()["HOME"]).parent

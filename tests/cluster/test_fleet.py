@@ -170,6 +170,23 @@ def test_roles_wake_from_zero_scale_apart_and_go_back(cluster, slow_miniature):
         assert min(server.stats()["calls_rejected"], server.stats()["calls_cancelled"]) > 0
 
 
+def test_scaling_down_lets_open_streams_finish(cluster, miniature):
+    flags = ["--lm-replicas", "1:2", "--encoder", "colocated", "--routing", "round-robin"]
+    flags += ["--max-num-seqs", 8, "--scale-up-delay", 0, "--scale-down-delay", 2]
+    question = request("Go on", max_tokens=32000)
+    with joined(cluster, miniature, *flags, "--shutdown-grace", 1) as server:
+        load = [server.grpc.Chat.future(question) for _ in range(10)]
+        wait_for(lambda: len(server.replicas("language")) == 2, period=0.5)
+        for call in load:
+            call.cancel()
+        question = request("Go on", max_tokens=12000)
+        calls = [server.grpc.Chat.future(question) for _ in range(2)]  # one on each replica
+        wait_for(lambda: len(server.replicas("language")) == 1, period=0.2)
+        assert not all(call.done() for call in calls)
+        first, second = (call.result().token_ids for call in calls)
+        assert (len(first), first) == (12000, second)
+
+
 def test_a_redeploy_loses_no_stream(cluster, miniature):
     flags, stop = ["--encoder", "colocated", "--shutdown-grace", 30], threading.Event()
     question = request(png(1), "Go on", max_tokens=300)

@@ -6,6 +6,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+import chiasm
 from chiasm.v1 import inference_pb2 as pb
 from tests.support.media import encoded, picture, png
 from tests.support.requirements import tool
@@ -160,3 +161,15 @@ def test_grpcurl_sends_the_least_request_by_reflection(server):
     reply = json.loads(subprocess.check_output(call, input=json.dumps(least).encode()))
     twin = request(png(1), "What is it?", max_tokens=16, ignore_eos=False)
     assert reply["text"] == server.grpc.Chat(twin).text
+
+
+def test_the_async_client_streams_counts_and_reports(server, run):
+    async def use(prompt):
+        async with chiasm.AsyncClient(server.address) as client:
+            options = {"temperature": 0, "max_tokens": 8}
+            whole = await client.chat(prompt, **options)
+            assert "".join([p.text async for p in client.stream(prompt, **options)]) == whole.text
+            assert await client.count_tokens(prompt) == whole.usage.prompt_tokens
+            assert (await client.status()).healthy
+
+    run(use(["What is it?"]))

@@ -5,7 +5,6 @@ import ctypes
 import warnings
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from chiasm_engine.host import usable_cores

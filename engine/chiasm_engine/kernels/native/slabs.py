@@ -34,7 +34,7 @@ class HugePageSlabs:
 
     @contextlib.contextmanager
     def tentatively(self) -> Iterator[Callable[[], object]]:
-        """What is allocated inside is taken back at the end, unless the given function is called."""
+        """Takes back what was allocated inside, unless the yielded function was called."""
         with contextlib.ExitStack() as undo:
             undo.callback(setattr, self, "_rest", self._rest)
             yield undo.pop_all
