@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -24,7 +25,6 @@ from benchmarks.awq_checkpoint import write_awq
 from benchmarks.servers import MODEL
 from chiasm.samples import PHOTO
 from chiasm_engine.checkpoint import locate
-from chiasm_engine.kernels.native.ops import NativeKernels
 from chiasm_engine.loading import load_decoder, open_weights
 from chiasm_engine.model import Model
 from chiasm_engine.platforms.cpu import fastest_kernels
@@ -73,18 +73,22 @@ def follow(
     return torch.stack(rows).log_softmax(1), statistics.median(gaps)
 
 
-def memory(folder: Path, settings: dict[str, Any]) -> tuple[int, int]:
+def memory(folder: Path, settings: dict[str, Any], *, compact: bool = True) -> tuple[int, int]:
     """The bytes of the decoder's packed matrices, and those of a token's keys and values."""
-    model, packed, pack = Model(ModelSettings(str(folder), **settings)), [], NativeKernels.pack
+    model, sizes = Model(ModelSettings(str(folder), **settings)), {}
+    kernels = fastest_kernels(
+        fp8_cache=model.settings.kv_cache_dtype == "fp8", for_tower=not compact
+    )
 
-    def counted(*arguments: Any) -> Any:
-        packed.append(pack(*arguments))
-        return packed[-1]
+    def counted(pack: Any, *arguments: Any) -> Any:
+        matrix = pack(*arguments)
+        sizes.update({part.data_ptr(): part.nbytes for part in matrix.parts})
+        return matrix
 
-    kernels = fastest_kernels(fp8_cache=model.settings.kv_cache_dtype == "fp8")
-    with mock.patch.object(NativeKernels, "pack", counted):
+    counters = {name: partial(counted, getattr(kernels, name)) for name in ("pack", "pack_groups")}
+    with mock.patch.multiple(kernels, **counters):
         caches = load_decoder(model.family, open_weights(model), kernels).new_caches(blocks=1)
-    weights = sum(part.nbytes for matrix in packed for part in matrix.parts)
+    weights = sum(sizes.values())
     return weights, sum(pages.nbytes for cache in caches for pages in cache) // 16
 
 

@@ -23,9 +23,9 @@ class Cluster(NamedTuple):
 @contextlib.contextmanager
 def ray_cluster(nodes: int) -> Iterator[Cluster]:
     with tempfile.TemporaryDirectory("", "ray-", "/tmp", ignore_cleanup_errors=True) as folder:
-        environment = embedded_environment(Path(folder))
+        environment = embedded_environment(Path(folder)) | {"RAY_TMPDIR": folder}
         with subprocess.Popen(
-            [sys.executable, __file__, str(nodes), folder],
+            [sys.executable, __file__, str(nodes)],
             env=os.environ | environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -40,11 +40,11 @@ def ray_cluster(nodes: int) -> Iterator[Cluster]:
                 janitor.end(psutil.Process(keeper.pid).children(recursive=True))
 
 
-def _keep(nodes: int, folder: str) -> None:
+def _keep(nodes: int) -> None:
     from ray import cluster_utils
 
     node = {"num_cpus": 1, "resources": {"TPU": 0}, "object_store_memory": 256 << 20}
-    head = {**node, "include_dashboard": False, "temp_dir": folder}
+    head = {**node, "include_dashboard": False}
     cluster = cluster_utils.Cluster(initialize_head=True, head_node_args=head)
     for _ in range(nodes - 1):
         cluster.add_node(**node)
@@ -53,4 +53,4 @@ def _keep(nodes: int, folder: str) -> None:
 
 
 if __name__ == "__main__":
-    _keep(int(sys.argv[1]), sys.argv[2])
+    _keep(int(sys.argv[1]))

@@ -84,8 +84,9 @@ def test_a_lossy_setting_stays_near_and_has_its_own_fingerprint(tmp_path, name, 
 
 def test_weights_and_caches_stay_narrow_in_memory(native_library, tmp_path):
     source = workloads.checkpoint("deepseek-small", tmp_path)
-    weights, cache = memory(source, {})
-    assert memory(source, {"kv_cache_dtype": "fp8"}) == (weights, cache // 4)
+    weights, cache = memory(source, {}, compact=False)
+    assert memory(source, {"kv_cache_dtype": "fp8"}, compact=False) == (weights, cache // 4)
+    assert memory(source, {})[0] <= weights
     # The head, the routers and MLA's small expansion are not narrowed, and scales take room.
     assert memory(source, {"quantization": "fp8"})[0] < 0.65 * weights
     assert memory(write_awq(source, tmp_path / "awq", 32), {})[0] < 0.55 * weights

@@ -30,7 +30,7 @@ def test_the_stream_helper_rebuilds_answers_that_start_out_of_order(stack):
         async def generate(request):
             if request.sampling.seed == 1:
                 await third_began.wait()
-            async with contextlib.aclosing(stack._backend(media)(request)) as outputs:
+            async with contextlib.aclosing(stack.backend(media)(request)) as outputs:
                 async for output in outputs:
                     yield output
                     if request.sampling.seed == 2:

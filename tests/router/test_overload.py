@@ -40,7 +40,7 @@ def test_past_a_limit_requests_are_refused_before_any_work(stack, limit, value):
         async def generate(request):
             reached.append(request)
             await gate.wait()
-            async for output in stack._backend(media)(request):
+            async for output in stack.backend(media)(request):
                 yield output
 
         return generate
@@ -70,7 +70,7 @@ def dying_after(stack, tokens):
     def backend(media):
         async def generate(request):
             attempts.append(request)
-            async with contextlib.aclosing(stack._backend(media)(request)) as outputs:
+            async with contextlib.aclosing(stack.backend(media)(request)) as outputs:
                 left = tokens
                 async for output in outputs:
                     if len(output.tokens) > left:

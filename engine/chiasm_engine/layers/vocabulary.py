@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from chiasm_engine.kernels.interface import Activation
@@ -24,7 +25,7 @@ class Vocabulary:
             self._look_up = partial(kernels.weight_rows, packed)
             self.own_logits = partial(kernels.scores, matrix=packed)
         else:
-            self._look_up = partial(rows.to(kernels.device, copy=True).index_select, 0)
+            self._look_up = partial(torch.index_select, rows.to(kernels.device, copy=True), 0)
             self.own_logits = build.scorer(head, self._own, shape.width)
 
     def embed(self, token_ids: Tensor) -> Tensor:
