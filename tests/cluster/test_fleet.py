@@ -48,7 +48,8 @@ def wait_until_healthy(server):
 
 class TestFixedFleet:
     @pytest.fixture(scope="class")
-    def server(self, cluster, slow_miniature):
+    @classmethod
+    def server(cls, cluster, slow_miniature):
         counts = ["--lm-replicas", 2, "--encoder-replicas", 2, "--router-replicas", 2]
         with joined(cluster, slow_miniature, *counts) as running:
             yield running

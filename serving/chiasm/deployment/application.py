@@ -23,7 +23,7 @@ def _options(role: Role, settings: Settings) -> dict[str, Any]:
         # The engine and the encoder queue their own work, and can see what Serve cannot.
         "max_ongoing_requests": 100_000,
         "health_check_period_s": 1,
-        "health_check_timeout_s": 15,
+        "health_check_timeout_s": 10,  # three in a row
         "graceful_shutdown_wait_loop_s": 0.5,
         "graceful_shutdown_timeout_s": fleet.shutdown_grace + (10 if role == "router" else 5),
         # A redeploy starts replicas before it stops others, unless they would need more devices.

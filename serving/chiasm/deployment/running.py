@@ -2,12 +2,14 @@
 
 import contextlib
 import logging
+import secrets
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import ray
 from ray import serve
+from ray.experimental import internal_kv
 
 from chiasm.deployment.application import LOGGING, bind_roles
 from chiasm.serve_config import NAME
@@ -29,11 +31,15 @@ class RunningApplication:
             )
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         serve.start(proxy_location="Disabled", logging_config=LOGGING)
+        self._owner = secrets.token_bytes(16)
+        # One that serves already stays its own command's until ours is ready, so that a redeploy
+        # which fails does not remove it.
+        if self._name not in serve.status().applications:
+            self._claim()
         # A lone router runs beside the command, so that its address is known.
         node = ray.get_runtime_context().get_node_id() if routers.most == 1 else None
         target = serve.RunTarget(bind_roles(settings, node), name=self._name, route_prefix=None)
         (self._router,) = serve.run_many([target], wait_for_applications_running=False)
-        self._deployed = serve.status().applications[self._name].last_deployed_time_s
 
     def wait_until_ready(self, on_ready: Callable[[str], None]) -> None:
         """Names each role as it gets there."""
@@ -47,6 +53,7 @@ class RunningApplication:
                     ready.add(role)
                     on_ready(role)
             if status.status == "RUNNING":
+                self._claim()
                 return
             if status.status in ("DEPLOY_FAILED", "UNHEALTHY"):
                 logs = Path(ray.get_runtime_context().get_temp_dir(), "session_latest/logs/serve")
@@ -55,9 +62,13 @@ class RunningApplication:
 
     def is_ours(self) -> bool:
         """False once another command has replaced it."""
-        if (status := serve.status().applications.get(self._name)) is None:
+        if self._name not in serve.status().applications:
             raise ChiasmError("the application was removed from the cluster")
-        return bool(status.last_deployed_time_s == self._deployed)
+        return bool(internal_kv._internal_kv_get(self._name, namespace=NAME) == self._owner)
+
+    def _claim(self) -> None:
+        # Serve itself keeps no record of a redeploy that does not come from a config.
+        internal_kv._internal_kv_put(self._name, self._owner, namespace=NAME)
 
     def drain(self) -> None:
         """Routers first: their streams still need the other roles."""
