@@ -3,8 +3,9 @@
     python -m benchmarks.beside_peer llama.cpp LLAMA_SERVER -m MODEL.gguf --mmproj PROJECTOR.gguf
     python -m benchmarks.beside_peer transformers PEER_VENV/bin/transformers
 
-Only one server is up at a time, so that neither pays for the other's idling. docs/performance.md
-says how to prepare each peer.
+A shared machine's speed drifts, so each workload runs on one server and at once on the other, and
+the result is the median of those pairs' ratios. The server that waits is suspended, so that neither
+pays for the other's idling. docs/performance.md says how to prepare each peer.
 """
 
 import asyncio
@@ -18,9 +19,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import psutil
+
 from benchmarks.servers import MODEL, Running, chiasm, free_port, running
 from chiasm.bench import workloads
-from chiasm.bench.report import Figures, table
+from chiasm.bench.report import Figures
 from chiasm.bench.targets import OpenAITarget, Trace
 from chiasm_engine.checkpoint import locate
 from chiasm_engine.host import usable_cores
@@ -28,7 +31,9 @@ from chiasm_engine.host import usable_cores
 PLOT = Path(__file__).parents[1] / "docs/plots/token-gaps.png"
 # transformers serves one request at a time, which makes the other workloads take many minutes.
 WORKLOADS = {"llama.cpp": list(workloads.WORKLOADS), "transformers": ["single", "batch"]}
-ROUNDS = {"llama.cpp": 3, "transformers": 1}
+ROUNDS = {"llama.cpp": 5, "transformers": 1}
+
+Samples = defaultdict[str, list[float]]
 
 
 def one_tile_copy(folder: Path) -> None:
@@ -55,14 +60,31 @@ def serving(name: str, command: Sequence[str], folder: str) -> Iterator[Running]
         yield server
 
 
-async def measure(target: OpenAITarget, names: Sequence[str]) -> tuple[Figures, list[Trace]]:
-    figures, streams = await workloads.warm_up(target, inputs := workloads.Inputs()), []
-    for name in names:
-        if name == "mixed":
-            figures |= workloads.worst_gap(streams := await workloads.mixed_streams(target, inputs))
-        else:
-            figures |= await workloads.WORKLOADS[name](target, inputs)
-    return figures, streams
+@contextlib.contextmanager
+def suspended(server: Running) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for process in server.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
+                stack.callback(process.resume)
+        yield
+
+
+async def measure(target: OpenAITarget, workload: str) -> tuple[Figures, list[Trace]]:
+    await asyncio.sleep(1)  # for timers that fell due while it was suspended
+    if workload == "mixed":
+        streams = await workloads.mixed_streams(target, workloads.Inputs())
+        return workloads.worst_gap(streams), streams
+    run = workloads.WORKLOADS.get(workload, workloads.warm_up)
+    return await run(target, workloads.Inputs()), []
+
+
+def report(ours: Samples, theirs: Samples, peer: str) -> None:
+    print(f"| | Chiasm | {peer} | Ratio | Least and most |")
+    for figure, values in ours.items():
+        ratios = [a / b for a, b in zip(values, theirs[figure], strict=True)]
+        medians = (f"{statistics.median(v):.3g}" for v in (values, theirs[figure], ratios))
+        print(f"| {figure} | {' | '.join(medians)} | {min(ratios):.2f} to {max(ratios):.2f} |")
 
 
 def plot_gaps(streams: Mapping[str, Sequence[Trace]]) -> None:
@@ -79,21 +101,26 @@ def plot_gaps(streams: Mapping[str, Sequence[Trace]]) -> None:
 
 
 async def main(peer: str, command: Sequence[str], folder: str) -> None:
-    rounds: defaultdict[str, list[Figures]] = defaultdict(list)
-    streams = {}
-    for name in ("Chiasm", peer) * ROUNDS[peer]:
-        with serving(name, command, folder) as server:
-            start = {"ready (s)": server.ready_seconds, "PSS ready (GB)": server.pss_bytes() / 1e9}
-            target = OpenAITarget(server.url, folder, transformers=name == "transformers")
-            figures, streams[name] = await measure(target, WORKLOADS[peer])
-            await target.close()
-            rounds[name].append(figures | start | {"PSS after (GB)": server.pss_bytes() / 1e9})
-        print(name, rounds[name][-1], file=sys.stderr)
-    medians = {
-        name: {figure: statistics.median(one[figure] for one in runs) for figure in runs[0]}
-        for name, runs in rounds.items()
-    }
-    print(table(medians))
+    names, streams = ("Chiasm", peer), {}
+    samples: dict[str, Samples] = {name: defaultdict(list) for name in names}
+    async with contextlib.AsyncExitStack() as stack:
+        servers, targets = {}, {}
+        for name in names:
+            servers[name] = server = stack.enter_context(serving(name, command, folder))
+            targets[name] = OpenAITarget(server.url, folder, transformers=name == "transformers")
+            stack.push_async_callback(targets[name].close)
+            samples[name]["ready (s)"].append(server.ready_seconds)
+            samples[name]["PSS when ready (GB)"].append(server.pss_bytes() / 1e9)
+        for workload in ["warm-up", *WORKLOADS[peer] * ROUNDS[peer]]:
+            for name, other in (names, names[::-1]):
+                with suspended(servers[other]):
+                    figures, streams[name] = await measure(targets[name], workload)
+                print(name, figures, file=sys.stderr)
+                for figure, value in figures.items():
+                    samples[name][figure].append(value)
+        for name in names:
+            samples[name]["PSS at the end (GB)"].append(servers[name].pss_bytes() / 1e9)
+    report(samples["Chiasm"], samples[peer], peer)
     if streams[peer]:
         plot_gaps(streams)
 

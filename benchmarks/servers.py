@@ -25,9 +25,11 @@ class Running(NamedTuple):
     url: str
     ready_seconds: float
 
+    def processes(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
     def pss_bytes(self) -> int:
-        family = [self.process, *self.process.children(recursive=True)]
-        return sum(member.memory_full_info().pss for member in family)
+        return sum(process.memory_full_info().pss for process in self.processes())
 
 
 def free_port() -> int:

@@ -21,6 +21,9 @@ from chiasm_engine.scheduler.scheduler import Fetch, Scheduler
 
 logger = logging.getLogger(__name__)
 
+_THIN_BATCH = 4
+_LONGEST_PAUSE_SECONDS = 0.04
+
 
 class Started(NamedTuple):
     request: int
@@ -157,13 +160,25 @@ class StepLoop:
 
         self._step_started = time.monotonic()
         tokens = self._executor.execute(plan)
-        self._step_started = None
+        seconds, self._step_started = self.seconds_in_step, None
         scheduler.finish_step(plan, {number: token.id for number, token in tokens.items() if token})
         stats.computed_tokens += plan.tokens
         stats.generated_tokens += len(tokens)
         if tokens:
             self._publish([self._outcome(number, token) for number, token in tokens.items()])
+        if plan.tokens == len(tokens) <= _THIN_BATCH:
+            self._give_way(seconds, len(tokens))
         return True
+
+    def _give_way(self, step_seconds: float, streams: int) -> None:
+        """A step for a few streams costs as much as one for several more.
+
+        So while more requests wait for an encoder on these cores than stream, the streams take
+        only their share of the time. The pictures finish sooner, and later steps are fuller.
+        """
+        waiters = sum(request.is_waiting_for_media for request in self._scheduler.running)
+        if waiters > streams:
+            self._executor.give_way(min(step_seconds * waiters / streams, _LONGEST_PAUSE_SECONDS))
 
     def _starts(self, plan: StepPlan) -> list[Event]:
         events: list[Event] = []

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import threading
+from unittest import mock
 
 import msgspec
 import pytest
 import torch
 
 from chiasm_engine.errors import ChiasmError, InvalidRequestError, UnavailableError
+from chiasm_engine.executor.local import LocalExecutor
 from chiasm_engine.models.smolvlm.tower import SmolVLMTower
 from chiasm_engine.worker.worker import Worker
 from tests.support.media import png
@@ -263,3 +265,28 @@ def test_a_refusal_for_length_changes_nothing(new_stack, miniature, stack):
         short.ask(png(1), "why " * 200)
     assert short.encoder.stats.chunks_encoded == short.engine.stats.prompt_tokens == 0
     assert_twins(short.ask(png(1), "why"), stack.ask(png(1), "why"))
+
+
+@pytest.mark.parametrize(("waiters", "pauses"), [(1, False), (2, True)])
+def test_a_stream_gives_way_when_more_requests_wait_for_pictures(
+    stack, monkeypatch, waiters, pauses
+):
+    monkeypatch.setattr(LocalExecutor, "give_way", (asked := mock.Mock()))
+    picture = stack.prepare(chat(png(1), salt=fresh_salt())).request
+
+    async def never(*_):
+        yield await asyncio.Future()
+
+    async def scenario():
+        calls = [
+            asyncio.create_task(anext(stack.engine.generate(picture, never)))
+            for _ in range(waiters)
+        ]
+        await until(lambda: stack.engine.stats.requests_running == waiters)
+        await stack.complete(chat("Go on"))
+        for call in calls:
+            call.cancel()
+        await until(stack.is_idle)
+
+    stack.run(scenario())
+    assert asked.called == pauses

@@ -267,3 +267,15 @@ def test_pools_split_the_cores_while_both_work_and_take_them_back(native_library
     assert min((first.claim_share(), second.claim_share())[1] for _ in range(100)) == 2
     time.sleep(0.05)
     assert second.claim_share() == 4
+
+
+def test_a_pool_gives_way_only_to_one_that_is_working(native_library, tmp_path, monkeypatch):
+    first, second = (ThreadPool(native_library, 4, tmp_path / "cores") for _ in range(2))
+    monkeypatch.setattr(time, "sleep", (pauses := []).append)
+    first.claim_share()
+    first.give_way(1)
+    assert (pauses, second.claim_share()) == ([], 4)
+    for _ in range(100):
+        second.claim_share()
+        first.give_way(2)
+    assert set(pauses) == {2}

@@ -13,6 +13,9 @@ class Executor(Protocol):
     def execute(self, plan: StepPlan) -> dict[int, Token | None]:
         """The next token of each request that caught up; None if its logits are not finite."""
 
+    def give_way(self, seconds: float) -> None:
+        """May pause for that long, if an encoder would get the cores."""
+
     def check_health(self) -> None:
         """Raises UnavailableError if a worker is lost. Called from any thread; never blocks."""
 

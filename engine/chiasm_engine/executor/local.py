@@ -20,6 +20,9 @@ class LocalExecutor:
     def execute(self, plan: StepPlan) -> dict[int, Token | None]:
         return self._worker.execute(plan)
 
+    def give_way(self, seconds: float) -> None:
+        self._platform.kernels.give_way(seconds)
+
     def check_health(self) -> None:
         """The worker lives as long as this process."""
 

@@ -90,6 +90,9 @@ class ParallelExecutor:
         self._sampled = {request: token.id for request, token in tokens.items() if token}
         return tokens
 
+    def give_way(self, seconds: float) -> None:
+        """Ranks keep their pace."""
+
     def check_health(self) -> None:
         if failure := self._supervisor.failure:
             raise UnavailableError(failure)

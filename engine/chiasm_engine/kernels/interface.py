@@ -122,6 +122,9 @@ class Kernels(ABC):
         """Calls `action` after the kernels so far, even in a step that this set records."""
         action(tensor)
 
+    def give_way(self, seconds: float) -> None:  # noqa: B027
+        """Pauses for that long, but only if another role is working on the same cores."""
+
     @abstractmethod
     def pack(self, weight: Weight, bias: Tensor | None, activation: Activation) -> Matrix:
         """Copies an `[outputs, inputs]` weight into the layout that `linear` reads."""

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import AsyncGenerator
 
 import numpy as np
@@ -17,6 +18,8 @@ from chiasm_engine.host import usable_cores
 from chiasm_engine.inputs.decoding import jobs
 from chiasm_engine.protocol import ClipFrames, ListedFrames, MediaItem, Pixels
 from chiasm_engine.settings import DecoderSettings
+
+_START_SECONDS = 0.3
 
 _replies: msgpack.Decoder[jobs.Reply] = msgpack.Decoder(jobs.Reply)
 
@@ -102,7 +105,11 @@ class DecoderPool:
                 assert isinstance(reply, jobs.PixelsFollow)
                 yield np.frombuffer(payload, np.uint8).reshape(reply.shape)
 
-    def _take(self) -> _Decoder:
+    async def _take(self) -> _Decoder:
+        # Most jobs end sooner than a new process would start.
+        give_up = time.monotonic() + _START_SECONDS
+        while self._busy and not self._idle and time.monotonic() < give_up:
+            await asyncio.sleep(0.005)
         while self._idle:
             if (decoder := self._idle.pop()).process.poll() is None:
                 return decoder
@@ -113,7 +120,7 @@ class DecoderPool:
         self, job: jobs.Job, data: bytes, slots: asyncio.Semaphore
     ) -> AsyncGenerator[tuple[jobs.Reply, bytearray], None]:
         async with slots:
-            decoder, reply = self._take(), None
+            decoder, reply = await self._take(), None
             self._busy.add(decoder)
             try:
                 async with asyncio.timeout(self._timeout):

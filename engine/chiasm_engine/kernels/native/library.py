@@ -4,6 +4,7 @@ import ctypes
 import functools
 import mmap
 import os
+import time
 import weakref
 from ctypes import c_double, c_int64, c_void_p
 from pathlib import Path
@@ -113,6 +114,7 @@ def open_library(path: Path) -> ctypes.CDLL:
         "chiasm_pool_create": (c_void_p, [c_int64, c_void_p]),
         "chiasm_pool_destroy": (None, [c_void_p]),
         "chiasm_pool_share": (c_int64, [c_void_p]),
+        "chiasm_pool_rest": (c_int64, [c_void_p]),
         "chiasm_lanes": (c_int64, []),
         "chiasm_widest_lanes": (c_int64, []),
     }
@@ -172,6 +174,11 @@ class ThreadPool:
 
     def replay(self, recorded: "ctypes.Array[RecordedCall]") -> None:
         self._library.chiasm_replay(self._pool, recorded, len(recorded))
+
+    def give_way(self, seconds: float) -> None:
+        """Leaves the cores to the other pools for that long, if any is working."""
+        if self._library.chiasm_pool_rest(self._pool):
+            time.sleep(seconds)
 
     def claim_share(self) -> int:
         """Counts this pool as working for a moment, and returns the threads that it may use."""

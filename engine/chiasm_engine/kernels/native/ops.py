@@ -102,6 +102,9 @@ class NativeKernels(Kernels):
         else:
             self._recording.append(partial(action, self._arena.release(tensor)))
 
+    def give_way(self, seconds: float) -> None:
+        self._pool.give_way(seconds)
+
     def pack_groups(self, weights: Iterable[Weight], count: int, activation: Activation) -> Matrix:
         lay_out = partial(panels.lay_out, lanes=self._lanes, activation=activation)
         return stack_groups(weights, count, activation, lay_out, self._slabs.empty)

@@ -144,6 +144,7 @@ EXPORT void chiasm_replay(pool *, const recorded_call *, int64_t count);
 EXPORT pool *chiasm_pool_create(int64_t threads, void *board);
 EXPORT void chiasm_pool_destroy(pool *);
 EXPORT int64_t chiasm_pool_share(pool *);
+EXPORT int64_t chiasm_pool_rest(pool *);
 
 EXPORT int64_t chiasm_lanes(void);
 EXPORT int64_t chiasm_widest_lanes(void);

@@ -72,14 +72,24 @@ static void relax(void) {
 #endif
 }
 
+static int64_t others_working(const pool *p, int64_t now) {
+    int64_t seats = min64(p->board->joined.value, SEATS), working = 0;
+    for (int64_t seat = 0; seat < seats; seat++)
+        working += seat != p->seat && p->board->busy_until[seat].value > now;
+    return working;
+}
+
+/* Ends this pool's lease, and returns the number of others that can use its cores. */
+int64_t chiasm_pool_rest(pool *p) {
+    p->board->busy_until[p->seat].value = 0;
+    return others_working(p, now_ns());
+}
+
 /* Renews this pool's lease and returns the threads that it may use now. */
 int64_t chiasm_pool_share(pool *p) {
-    int64_t now = now_ns(), working = 1;
-    counter *leases = p->board->busy_until;
-    if (leases[p->seat].value < now + LEASE_NS - RENEW_NS) leases[p->seat].value = now + LEASE_NS;
-    int64_t seats = min64(p->board->joined.value, SEATS);
-    for (int64_t seat = 0; seat < seats; seat++)
-        working += seat != p->seat && leases[seat].value > now;
+    const int64_t now = now_ns(), working = 1 + others_working(p, now);
+    counter *lease = &p->board->busy_until[p->seat];
+    if (lease->value < now + LEASE_NS - RENEW_NS) lease->value = now + LEASE_NS;
     int64_t share = max64(1, p->threads / working);
     if (p->share.value != share) p->share.value = share;
     return share;
