@@ -31,3 +31,11 @@ class StartupError(ChiasmError):
 
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__
+
+
+def drop_frames(error: BaseException | None) -> None:
+    """An error that crossed tasks forms a cycle with their frames, which keeps the request's media
+    until the collector next runs. Ours say all in their message, so they can do without."""
+    if isinstance(error, ChiasmError):
+        while error is not None and error.__traceback__:
+            error.__traceback__, error = None, error.__cause__ or error.__context__

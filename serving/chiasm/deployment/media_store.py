@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import ray
 
@@ -13,12 +14,19 @@ class MediaLostError(ReplicaLostError):
     """No replica is at fault. The router stores the bytes anew when it tries again."""
 
 
-class StoredMedia(NamedTuple):
+@dataclass
+class StoredMedia:
     """A wrapper, because Ray and Serve replace a bare reference in a call with its value."""
 
     reference: Any
 
+    def release(self) -> None:
+        """Serve keeps a failed or cancelled call's arguments until the collector next runs."""
+        self.reference = None
+
     async def read(self) -> bytes:
+        if self.reference is None:
+            raise MediaLostError("the request has ended")
         try:
             data: bytes = await self.reference
         except ray.exceptions.RayError as error:

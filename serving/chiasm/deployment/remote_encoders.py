@@ -12,7 +12,7 @@ from chiasm.deployment.streams import Affinity, StreamingMethod
 from chiasm.fleet.routing import split_runs
 from chiasm.router.service import MOST_FRUITLESS_ATTEMPTS
 from chiasm.settings import FleetSettings
-from chiasm_engine.errors import ReplicaLostError, UnavailableError
+from chiasm_engine.errors import ReplicaLostError, UnavailableError, drop_frames
 from chiasm_engine.protocol import EncodedChunk, MediaItem
 
 _MOST_LANES = 8
@@ -70,8 +70,8 @@ class RemoteEncoders:
                         queue.put_nowait(chunk)
             except MediaLostError:
                 raise
-            except ReplicaLostError:
-                pass
+            except ReplicaLostError as error:
+                drop_frames(error)
             if not run:
                 return
         raise UnavailableError(f"encoding was cut short {MOST_FRUITLESS_ATTEMPTS} times")

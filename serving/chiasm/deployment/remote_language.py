@@ -36,21 +36,27 @@ class RemoteLanguage:
     def __call__(self, media: Sequence[bytes]) -> Generate:
         stored: list[media_store.StoredMedia] = []
         shunned: set[str] = set()
+        open_calls = 0
 
         async def generate(request: GenerationRequest) -> AsyncGenerator[Output, None]:
-            if media and not stored:
-                self._wake_encoders()
-                stored[:] = await media_store.store(media)
-            affinity = Affinity(prefix_marks(request) if self._has_choice else ())
+            nonlocal open_calls
+            open_calls += 1
             try:
-                async with contextlib.aclosing(
-                    self._call(affinity, shunned, request, stored)
-                ) as call:
+                if media and not stored:
+                    self._wake_encoders()
+                    stored[:] = await media_store.store(media)
+                affinity = Affinity(prefix_marks(request) if self._has_choice else ())
+                call = self._call(affinity, shunned, request, list(stored))
+                async with contextlib.aclosing(call):
                     async for output in call:
                         yield output
             except media_store.MediaLostError:
                 stored.clear()
                 raise
+            finally:
+                open_calls -= 1
+                while stored and not open_calls:
+                    stored.pop().release()
 
         return generate
 
@@ -65,9 +71,7 @@ class RemoteLanguage:
         arrivals: asyncio.Queue[Output | Exception | None] = asyncio.Queue()
 
         async def follow(address: ReturnAddress | None) -> None:
-            stream = self._generate(
-                affinity, shunned, msgpack.encode(request), list(media), address
-            )
+            stream = self._generate(affinity, shunned, msgpack.encode(request), media, address)
             try:
                 async with contextlib.aclosing(stream):
                     async for output in stream:
@@ -90,6 +94,7 @@ class RemoteLanguage:
                     finished = arrival.finish_reason is not None
                     yield arrival
             finally:
+                arrival = None  # an error would form a cycle with this frame, and keep the media
                 if not finished:  # or else it is about to end by itself, which costs less
                     call.cancel()
 

@@ -18,6 +18,7 @@ from chiasm_engine.errors import (
     InvalidRequestError,
     ReplicaLostError,
     UnavailableError,
+    drop_frames,
 )
 
 P = ParamSpec("P")
@@ -60,7 +61,7 @@ def streamed(
                 async for item in items:
                     yield item
         except Exception as cause:
-            error = for_caller(cause)
+            drop_frames(error := for_caller(cause))
             kind = next(i for i, kind in enumerate(_ERROR_KINDS) if isinstance(error, kind))
             yield Failure(kind, str(error))
 
