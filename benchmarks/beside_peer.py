@@ -31,7 +31,7 @@ from chiasm_engine.host import usable_cores
 PLOT = Path(__file__).parents[1] / "docs/plots/token-gaps.png"
 # transformers serves one request at a time, which makes the other workloads take many minutes.
 WORKLOADS = {"llama.cpp": list(workloads.WORKLOADS), "transformers": ["single", "batch"]}
-ROUNDS = {"llama.cpp": 5, "transformers": 1}
+ROUNDS = {"llama.cpp": 3, "transformers": 1}
 
 Samples = defaultdict[str, list[float]]
 

@@ -22,7 +22,8 @@ enum {
     SEATS = 127,
     LEASE_NS = 8000000, /* longer than a task, and than the Python between two steps */
     RENEW_NS = 1000000,
-    SPIN_NS = 100000, /* longer than the Python between two kernels */
+    SPIN_NS = 30000, /* after this, a helper offers its core to any other thread that wants it */
+    AWAKE_NS = 3000000, /* longer than between two steps: a virtual core is slow to wake */
 };
 
 typedef struct {
@@ -119,10 +120,15 @@ static void *help(void *argument) {
     helper *self = argument;
     pool *p = self->owner;
     while (!p->closing) {
-        int64_t give_up = now_ns() + SPIN_NS;
+        int64_t worked = now_ns();
         while (self->rank < p->share.value) {
-            if (run_one_task(p, self->rank)) give_up = now_ns() + SPIN_NS;
-            else if (now_ns() > give_up) break;
+            if (run_one_task(p, self->rank)) {
+                worked = now_ns();
+                continue;
+            }
+            const int64_t idle = now_ns() - worked;
+            if (idle > AWAKE_NS) break;
+            if (idle > SPIN_NS) sched_yield();
             else relax();
         }
         pthread_mutex_lock(&self->lock);
