@@ -85,7 +85,9 @@ def memory(folder: Path, settings: dict[str, Any], *, compact: bool = True) -> t
         sizes.update({part.data_ptr(): part.nbytes for part in matrix.parts})
         return matrix
 
-    counters = {name: partial(counted, getattr(kernels, name)) for name in ("pack", "pack_groups")}
+    counters: dict[str, Any] = {
+        name: partial(counted, getattr(kernels, name)) for name in ("pack", "pack_groups")
+    }
     with mock.patch.multiple(kernels, **counters):
         caches = load_decoder(model.family, open_weights(model), kernels).new_caches(blocks=1)
     weights = sum(sizes.values())
