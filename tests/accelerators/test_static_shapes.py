@@ -45,7 +45,7 @@ def random_traffic(seed, count):
 
 
 def assert_same_answers(stack, twin, requests):
-    for answers in zip(stack.answer(*requests), twin.answer(*requests), strict=True):
+    for answers in zip(stack.answer_in_one_batch(*requests), twin.answer(*requests), strict=True):
         assert_twins(*answers)
 
 

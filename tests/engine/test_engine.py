@@ -146,7 +146,7 @@ def test_preemption_changes_no_seeded_answer(new_stack, miniature, stack):
     sampling = {"temperature": 1.0, "top_p": 0.9, "frequency_penalty": 0.3, "max_tokens": 100}
     requests = [chat(png(n), f"Question {n}", seed=n, **sampling) for n in range(5)]
     tight = new_stack(miniature, max_model_len=256, kv_cache_memory_bytes=400 * KV_BYTES_PER_TOKEN)
-    answers = tight.answer(*requests)
+    answers = tight.answer_in_one_batch(*requests)
     assert tight.engine.stats.preemptions > 0
     for answer, request in zip(answers, requests, strict=True):
         assert_twins(answer, stack.answer(request)[0])

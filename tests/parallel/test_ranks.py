@@ -34,7 +34,8 @@ def test_two_ranks_answer_as_one_through_batching_and_preemption(pair, stack):
             ]
         )
     ]
-    for answer, twin in zip(pair.answer(*requests), stack.answer(*requests), strict=True):
+    answers = pair.answer_in_one_batch(*requests)
+    for answer, twin in zip(answers, stack.answer(*requests), strict=True):
         assert_twins(answer, twin)
     assert pair.engine.stats.preemptions > 0
 

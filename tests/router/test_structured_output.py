@@ -40,7 +40,7 @@ def constrained(*parts, seed=0, extras=None, **wanted):
 def test_every_finished_answer_validates_and_neighbours_are_untouched(stack):
     free = stack.ask("Hello")
     requests = [constrained(png(1), "Go", seed=seed, json_schema=SCHEMA) for seed in range(12)]
-    *answers, neighbour = stack.answer(*requests, chat("Hello"))
+    *answers, neighbour = stack.answer_in_one_batch(*requests, chat("Hello"))
     for answer in answers:
         assert answer.summary.finish_reason == "stop"
         jsonschema.validate(json.loads(answer.text), SCHEMA)

@@ -61,7 +61,7 @@ engine_configurations = pytest.mark.parametrize(
 
 
 def check_batched(stack, expectations, **tolerance):
-    answers = stack.answer(*(request for request, _ in expectations))
+    answers = stack.answer_in_one_batch(*(request for request, _ in expectations))
     for answer, (_, expected) in zip(answers, expectations, strict=True):
         expected.check_answer(answer, **tolerance)
 

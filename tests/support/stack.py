@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import time
 import uuid
+from concurrent import futures
+from unittest import mock
 
 import pytest
 
@@ -72,6 +74,33 @@ class Stack(InProcessStack):
             return await asyncio.gather(*map(self.complete, requests))
 
         return self.run(together())
+
+    def answer_in_one_batch(self, *requests):
+        """No step runs while a request is in the intake or an embedding is on its way.
+
+        A miniature can finish one answer before the next request's picture is decoded, so
+        `answer` alone does not make requests share steps or compete for blocks.
+        """
+        engine, executor, ended = self.engine, self.engine._executor, futures.Future()
+        execute = executor.execute
+
+        def is_settled():
+            fetching = any(stream.fetches for stream in engine._streams.values())
+            return ended.done() or (arrivals.call_count >= len(requests) and not fetching)
+
+        def execute_when_settled(plan):
+            settled = asyncio.run_coroutine_threadsafe(until(is_settled), engine._loop)
+            futures.wait([settled, ended], return_when=futures.FIRST_COMPLETED)
+            return execute(plan)
+
+        with (
+            mock.patch.object(engine._steps, "add", wraps=engine._steps.add) as arrivals,
+            mock.patch.object(executor, "execute", execute_when_settled),
+        ):
+            try:
+                return self.answer(*requests)
+            finally:
+                ended.set_result(None)
 
     def embeddings(self, item, data):
         async def read():
