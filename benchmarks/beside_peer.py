@@ -21,7 +21,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.servers import MODEL, Running, chiasm, free_port, running
+from benchmarks.ports import free_port
+from benchmarks.servers import MODEL, Running, chiasm, running
 from chiasm.bench import workloads
 from chiasm.bench.report import Figures
 from chiasm.bench.targets import OpenAITarget, Trace

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,6 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+from benchmarks.ports import free_port
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ONE_TILE = ("--mm-processor-kwargs", "do_image_splitting=false")
@@ -30,11 +31,6 @@ class Running(NamedTuple):
 
     def pss_bytes(self) -> int:
         return sum(process.memory_full_info().pss for process in self.processes())
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 def _is_healthy(url: str) -> bool:

@@ -10,12 +10,13 @@ import threading
 import pytest
 import yaml
 
+from benchmarks.ports import free_port, free_ports
 from chiasm.cli.flags import mapping, reference_table
 from chiasm.fronts.access import is_exposed
 from chiasm.settings import FIELDS, FrontSettings, flag, settings_from
 from chiasm.settings_file import read_settings_file
 from chiasm_engine.errors import StartupError
-from tests.support.server import PROJECT, command, free_ports
+from tests.support.server import PROJECT, command
 
 
 def assert_one_line(result, cause):
@@ -92,7 +93,7 @@ def test_a_taken_port_is_one_line(miniature, port_flag):
 
 @pytest.mark.parametrize("arguments", [["ask", "Hi"], ["status"], ["bench"]], ids=str)
 def test_no_server_is_one_line(arguments):
-    address = f"127.0.0.1:{free_ports(1)[0]}"
+    address = f"127.0.0.1:{free_port()}"
     assert_one_line(command(*arguments, "--address", address), f"no server answers at {address}")
 
 

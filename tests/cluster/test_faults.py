@@ -11,8 +11,9 @@ import torch
 import trustme
 from safetensors.torch import load_file, save_file
 
+from benchmarks.ports import free_ports
 from tests.support.media import png
-from tests.support.server import Server, alive, command, free_ports, request, wait_for
+from tests.support.server import Server, alive, command, request, wait_for
 from tests.support.stack import fresh_salt
 
 pytestmark = pytest.mark.cluster
@@ -26,11 +27,6 @@ def server(slow_miniature):
         yield running
 
 
-def wait_until_healthy(server):
-    wait_for(lambda: server.http.get("/health").status_code == 200)
-    server.wait_until_idle()
-
-
 def test_a_stream_outlives_its_language_replica_unchanged(server):
     question = request(png(1), "Go on", temperature=1.0, seed=4, max_tokens=6000)
     undisturbed = server.grpc.Chat(question)
@@ -41,7 +37,7 @@ def test_a_stream_outlives_its_language_replica_unchanged(server):
     pieces += stream
     assert "".join(piece.text for piece in pieces) == undisturbed.text
     assert [token for piece in pieces for token in piece.token_ids] == undisturbed.token_ids
-    wait_until_healthy(server)
+    server.wait_until_healthy()
     assert server.stats()["streams_resumed"] >= 1
 
 
@@ -52,7 +48,7 @@ def test_a_stream_outlives_a_replica_that_stops_without_dying(server):
     text = next(stream).text
     os.kill(victim, signal.SIGSTOP)
     assert text + "".join(piece.text for piece in stream) == undisturbed.text
-    wait_until_healthy(server)
+    server.wait_until_healthy()
     assert server.replicas("language")[0].pid != victim
 
 
@@ -63,7 +59,7 @@ def test_tiles_lost_with_an_encoder_are_asked_for_again(server):
     wait_for(lambda: server.stats()["chunks_encoded"] > before + 5)
     os.kill(victim, signal.SIGKILL)
     assert call.result().token_ids == undisturbed.token_ids
-    wait_until_healthy(server)
+    server.wait_until_healthy()
     assert 0 < server.stats()["chunks_encoded"] < 49
 
 

@@ -1,6 +1,7 @@
 """Several replicas of each role, on a Ray cluster of two nodes."""
 
 import concurrent.futures
+import contextlib
 import json
 import os
 import signal
@@ -41,9 +42,23 @@ def gains(server, role, stat, work):
     return sorted(value - before[name] for name, value in by_replica(server, role, stat).items())
 
 
-def wait_until_healthy(server):
-    wait_for(lambda: server.http.get("/health").status_code == 200)
-    server.wait_until_idle()
+@contextlib.contextmanager
+def asking_again_and_again(server, question, pause=0.0):
+    """Two clients stream for as long as the block lasts. Yields the set of their whole answers."""
+    texts, stop = set(), threading.Event()
+
+    def keep_asking():
+        while not stop.wait(pause):
+            texts.add("".join(piece.text for piece in server.grpc.ChatStream(question)))
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        clients = [pool.submit(keep_asking) for _ in range(2)]
+        try:
+            yield texts
+        finally:
+            stop.set()
+    for client in clients:
+        client.result()
 
 
 class TestFixedFleet:
@@ -130,7 +145,7 @@ class TestFixedFleet:
         assert text == calm[0].text
         jsonschema.validate(json.loads(text), schema)
         assert pending.result().token_ids == calm[1].token_ids
-        wait_until_healthy(server)
+        server.wait_until_healthy()
         assert server.stats()["streams_resumed"] >= 1
 
 
@@ -180,36 +195,21 @@ def test_scaling_down_lets_open_streams_finish(cluster, miniature):
         wait_for(lambda: len(server.replicas("language")) == 2, period=0.5)
         for call in load:
             call.cancel()
-        question = request("Go on", max_tokens=12000)
-        calls = [server.grpc.Chat.future(question) for _ in range(2)]  # one on each replica
-        wait_for(lambda: len(server.replicas("language")) == 1, period=0.2)
-        assert not all(call.done() for call in calls)
-        first, second = (call.result().token_ids for call in calls)
-        assert (len(first), first) == (12000, second)
+        question = request("Go on", max_tokens=8000)
+        with asking_again_and_again(server, question) as texts:  # a stream on each replica
+            wait_for(lambda: len(server.replicas("language")) == 1, period=0.2)
+        assert texts == {server.grpc.Chat(question).text}
 
 
 def test_a_redeploy_loses_no_stream(cluster, miniature):
-    flags, stop = ["--encoder", "colocated", "--shutdown-grace", 30], threading.Event()
+    flags = ["--encoder", "colocated", "--shutdown-grace", 30]
     question = request(png(1), "Go on", max_tokens=300)
-    with joined(cluster, miniature, *flags) as old, concurrent.futures.ThreadPoolExecutor() as pool:
+    with joined(cluster, miniature, *flags) as old, contextlib.ExitStack() as later:
         expected, old_router = old.grpc.Chat(question).text, old.replicas("router")[0].id
-
-        def keep_asking():
-            texts = set()
-            while not stop.wait(0.2):
-                texts.add("".join(piece.text for piece in old.grpc.ChatStream(question)))
-            return texts
-
-        clients, ports = (
-            [pool.submit(keep_asking) for _ in range(2)],
-            (old.grpc_port, old.http_port),
-        )
-        try:
-            with joined(cluster, miniature, *flags, "--max-num-seqs", 9, ports=ports) as new:
-                assert old.process.wait(60) == 0
-                wait_for(lambda: old.replicas("router")[0].id != old_router)
-                stop.set()
-                assert [client.result() for client in clients] == [{expected}] * 2
-                assert new.grpc.Chat(question).text == expected
-        finally:
-            stop.set()
+        flags, ports = [*flags, "--max-num-seqs", 9], (old.grpc_port, old.http_port)
+        with asking_again_and_again(old, question, pause=0.2) as texts:
+            new = later.enter_context(joined(cluster, miniature, *flags, ports=ports))
+            assert old.process.wait(60) == 0
+            wait_for(lambda: old.replicas("router")[0].id != old_router)
+        assert texts == {expected}
+        assert new.grpc.Chat(question).text == expected

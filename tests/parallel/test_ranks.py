@@ -1,6 +1,6 @@
 """One group of two real ranks over Gloo, from its first answer to the death of a rank."""
 
-import asyncio
+import itertools
 import time
 
 import pytest
@@ -10,7 +10,7 @@ from chiasm_engine.scheduler import scheduler
 from tests.support.media import png
 from tests.support.ranks import ranks_of
 from tests.support.server import alive, wait_for
-from tests.support.stack import Stack, assert_twins, chat, until
+from tests.support.stack import Stack, assert_twins, chat
 
 SETTINGS = {"max_num_batched_tokens": 50, "max_model_len": 240, "kv_cache_memory_bytes": 240 * 256}
 
@@ -59,18 +59,17 @@ def test_idle_ranks_sleep_and_listen_only_on_loopback(pair):
         assert {c.laddr.ip for c in rank.net_connections()} <= {"127.0.0.1", "::1"}
 
 
-def test_a_killed_rank_ends_the_streams_the_group_and_its_health(pair):
-    ranks = ranks_of()
+def test_a_killed_rank_ends_the_streams_the_group_and_its_health(pair, monkeypatch):
+    ranks, execute, steps = ranks_of(), pair.engine._executor.execute, itertools.count()
 
-    async def scenario():
-        generated = pair.engine.stats.generated_tokens
-        answer = asyncio.create_task(pair.complete(chat("Hi", max_tokens=200)))
-        await until(lambda: pair.engine.stats.generated_tokens > generated)
-        ranks[1].kill()
-        await answer
+    def kill_in_mid_answer(plan):
+        if next(steps) == 3:
+            ranks[1].kill()
+        return execute(plan)
 
+    monkeypatch.setattr(pair.engine._executor, "execute", kill_in_mid_answer)
     with pytest.raises(UnavailableError):
-        pair.run(scenario())
+        pair.ask("Hi", max_tokens=200)
     with pytest.raises(UnavailableError, match="rank 1 was ended by signal 9"):
         pair.engine.check_health()
     wait_for(lambda: not alive(ranks), 30)

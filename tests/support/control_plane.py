@@ -10,9 +10,10 @@ from pathlib import Path
 import httpx
 import trustme
 
+from benchmarks.ports import free_ports
 from tests.support import chart
 from tests.support.requirements import shared, tool
-from tests.support.server import free_ports, wait_for
+from tests.support.server import wait_for
 
 _CONTROLLERS = "garbagecollector,serviceaccount,deployment,replicaset,endpointslice"
 _API_VERSIONS = {

@@ -14,7 +14,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.support.server import alive, free_ports, wait_for
+from benchmarks.ports import free_port
+from tests.support.server import alive, wait_for
 
 
 class LocalPod:
@@ -24,7 +25,7 @@ class LocalPod:
         self.namespace, self.manifest = namespace, manifest
         self.container = manifest["spec"]["containers"][0]
         self.folder = Path(tempfile.mkdtemp(dir=namespace.plane.folder))
-        self.ports = collections.defaultdict(lambda: free_ports(1)[0])
+        self.ports = collections.defaultdict(free_port)
         volumes = {volume["name"]: volume for volume in manifest["spec"].get("volumes", [])}
         self._mounts = {
             mount["mountPath"]: self._fill(volumes[mount["name"]], claims or {})

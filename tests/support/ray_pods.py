@@ -11,12 +11,13 @@ from pathlib import Path
 import httpx
 import yaml
 
+from benchmarks.ports import free_port, free_ports
 from chiasm.deployment.environment import embedded_environment
 from chiasm.serve_config import SERVE_ENVIRONMENT
 from chiasm.settings import settings_from
 from tests.support import kuberay
 from tests.support.local_pods import LocalPod
-from tests.support.server import PROJECT, free_ports, wait_for
+from tests.support.server import PROJECT, wait_for
 
 CLUSTER = "blue"
 
@@ -64,7 +65,7 @@ class RayPods(contextlib.ExitStack):
         self._start_autoscaler(metrics)
 
     def _start_pod(self, group, parameters):
-        (agent,) = free_ports(1)
+        agent = free_port()
         parameters |= {"dashboard-agent-listen-port": agent}
         parameters |= {"min-worker-port": 0, "max-worker-port": 0}
         manifest = kuberay.pod(self._config, CLUSTER, group, next(self._numbers), parameters)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,19 +14,12 @@ import httpx
 import openai
 import psutil
 
+from benchmarks.ports import free_ports
 from chiasm.v1 import inference_pb2 as pb
 from chiasm.v1.inference_pb2_grpc import InferenceStub
 
 CHIASM = str(Path(sys.executable).with_name("chiasm"))
 PROJECT = Path(__file__).parents[2]
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [listener.getsockname()[1] for listener in sockets]
 
 
 def wait_for(condition, seconds=120, period=0.02):
@@ -148,6 +140,10 @@ class Server:
             for name, value in replica.stats.items():
                 totals[name] = totals.get(name, 0) + value
         return totals
+
+    def wait_until_healthy(self):
+        wait_for(lambda: self.http.get("/health").status_code == 200)
+        self.wait_until_idle()
 
     def wait_until_idle(self):
         load = ("requests_active", "requests_running", "requests_waiting")
