@@ -23,6 +23,16 @@ class _GuestServer(uvicorn.Server):
         yield
 
 
+def _skip_farewell(transport: asyncio.Transport) -> None:
+    """Closing TLS waits for the peer to close too, and a client's idle connection never does."""
+    # asyncio's transport loses its attributes when it is closed twice, and then ends by itself.
+    with contextlib.suppress(OSError, AttributeError):
+        if transport.is_closing() and not transport.get_write_buffer_size():
+            own = transport.get_extra_info("socket")
+            with socket.fromfd(own.fileno(), own.family, own.type) as twin:
+                twin.shutdown(socket.SHUT_RD)  # unlike an abort, this still sends what is queued
+
+
 class HttpServer:
     def __init__(self, app: ASGIApp, settings: FrontSettings) -> None:
         config = uvicorn.Config(
@@ -45,4 +55,8 @@ class HttpServer:
     async def stop(self, grace: float) -> None:
         self._server.config.timeout_graceful_shutdown = math.ceil(grace)
         self._server.should_exit = True
+        while not self._task.done():
+            await asyncio.wait([self._task], timeout=0.1)
+            for connection in self._server.server_state.connections:
+                _skip_farewell(connection.transport)
         await self._task
