@@ -9,6 +9,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
+from chiasm.fronts import openai_requests
 from chiasm.fronts.openai_bodies import ChatBody
 from chiasm.fronts.openai_errors import error_reply
 from chiasm.fronts.openai_requests import chat_request, parse_body
@@ -90,3 +91,17 @@ def test_a_refusal_names_its_field_in_param(body, param):
         read(**body)
     status, reply = error_reply(caught.value)
     assert (status, reply["error"]["param"]) == (400, param)
+
+
+@pytest.mark.parametrize("path", HANDLERS)
+def test_a_body_of_millions_of_values_is_refused_unparsed(stack, monkeypatch, path):
+    monkeypatch.delattr(openai_requests, "parse_body")
+    data = b'{"stop_token_ids": [%b 1]}' % (b"1," * 2_000_001)
+    with stack.service.admit() as call, pytest.raises(InvalidRequestError, match="2000000 values"):
+        stack.run(HANDLERS[path](stack.service, data, call))
+
+
+def test_a_completion_of_over_a_megabyte_is_read_whole(run):
+    prompts = [list(range(30_000))] * 8
+    _, chat = run(openai_requests.read_completion(json.dumps({"prompt": prompts}).encode()))
+    assert chat.raw_prompts == prompts

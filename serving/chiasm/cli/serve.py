@@ -49,13 +49,15 @@ class _Progress:
 def _checked(settings: Settings, *, local: bool) -> Settings:
     """Finds what the replicas would refuse, before the weights are downloaded."""
     model = Model(settings.model, weights=False)
-    check_ranks(model.family.decoder_shape, settings.hardware.tensor_parallel_size)
     UrlReader(settings.sources)
     try:
         split_options(model.family, settings.intake.mm_processor_kwargs, {})
     except InvalidRequestError as error:
         raise StartupError(str(error)) from error
-    return fit_to_machine(model, settings) if local else settings
+    if local:
+        return fit_to_machine(model, settings)
+    check_ranks(model.family.decoder_shape, settings.hardware.tensor_parallel_size)
+    return settings
 
 
 def _pinned(settings: Settings, *, local: bool) -> Settings:

@@ -3,13 +3,14 @@
 import asyncio
 import dataclasses
 import json
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
 
 from chiasm.fronts import openai_bodies as bodies
 from chiasm.fronts.formats import ANY_OBJECT, output_format
-from chiasm.fronts.large_bodies import LARGE_BYTES, lift_files
+from chiasm.fronts.large_bodies import LARGE_BYTES, check_value_count, lift_files
 from chiasm.fronts.openai_parts import conversation_part, count_parts
 from chiasm_engine.errors import InvalidRequestError
 from chiasm_engine.inputs.conversation import (
@@ -142,16 +143,29 @@ def _with_files(chat: ChatRequest, files: dict[str, bytes]) -> ChatRequest:
     return dataclasses.replace(chat, messages=messages)
 
 
-def _read_large(data: bytes | bytearray) -> tuple[bodies.ChatBody, ChatRequest]:
-    rest, files = lift_files(data)
-    chat = _with_files(chat_request(body := parse_body(rest, bodies.ChatBody)), files)
+def _read_chat(data: bytes | bytearray) -> tuple[bodies.ChatBody, ChatRequest]:
+    rest, files = lift_files(data) if len(data) > LARGE_BYTES else (data, {})
+    chat = chat_request(body := parse_body(rest, bodies.ChatBody))
+    chat = _with_files(chat, files) if files else chat
     if files:  # one stood somewhere else than in a part, and must stay as it was written
         chat = chat_request(body := parse_body(data, bodies.ChatBody))
     return body, chat
 
 
+def _read_completion(data: bytes | bytearray) -> tuple[bodies.CompletionBody, ChatRequest]:
+    return (body := parse_body(data, bodies.CompletionBody)), completion_request(body)
+
+
+async def _beside_streams(read: Callable[[bytes | bytearray], T], data: bytes | bytearray) -> T:
+    if len(data) <= LARGE_BYTES:
+        return read(data)
+    await asyncio.to_thread(check_value_count, data)
+    return await asyncio.to_thread(read, data)
+
+
 async def read_chat(data: bytes | bytearray) -> tuple[bodies.ChatBody, ChatRequest]:
-    if len(data) > LARGE_BYTES:
-        return await asyncio.to_thread(_read_large, data)
-    body = parse_body(data, bodies.ChatBody)
-    return body, chat_request(body)
+    return await _beside_streams(_read_chat, data)
+
+
+async def read_completion(data: bytes | bytearray) -> tuple[bodies.CompletionBody, ChatRequest]:
+    return await _beside_streams(_read_completion, data)

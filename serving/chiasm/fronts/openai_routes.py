@@ -4,10 +4,10 @@ import contextlib
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 
-from chiasm.fronts.openai_bodies import CompletionBody, SharedBody
+from chiasm.fronts.openai_bodies import SharedBody
 from chiasm.fronts.openai_errors import Json
 from chiasm.fronts.openai_replies import ChatReplies, CompletionReplies, Replies
-from chiasm.fronts.openai_requests import completion_request, parse_body, read_chat
+from chiasm.fronts.openai_requests import read_chat, read_completion
 from chiasm.router.calls import Call
 from chiasm.router.replies import Piece
 from chiasm.router.service import ChatService
@@ -47,8 +47,7 @@ async def _chat(service: ChatService, data: bytes | bytearray, call: Call) -> Ou
 
 
 async def _completion(service: ChatService, data: bytes | bytearray, call: Call) -> Outcome:
-    body = parse_body(data, CompletionBody)
-    chat = completion_request(body)
+    body, chat = await read_completion(data)
 
     def echo(index: int) -> str:
         prompt: str | Sequence[int] = chat.raw_prompts[index // chat.answers]
@@ -61,11 +60,7 @@ async def _completion(service: ChatService, data: bytes | bytearray, call: Call)
 
 
 async def _tokenize(service: ChatService, data: bytes | bytearray, call: Call) -> Outcome:
-    body: SharedBody
-    if _MESSAGES_KEY.search(data):
-        body, chat = await read_chat(data)
-    else:
-        chat = completion_request(body := parse_body(data, CompletionBody))
+    body, chat = await (read_chat if _MESSAGES_KEY.search(data) else read_completion)(data)
     service.check_model(body.model)
     count, ids = await service.tokenize(chat, call)
     return {"count": count, "max_model_len": service.max_len, "tokens": ids}
