@@ -71,8 +71,8 @@ class RemoteLanguage:
         arrivals: asyncio.Queue[Output | Exception | None] = asyncio.Queue()
 
         async def follow(address: ReturnAddress | None) -> None:
-            stream = self._generate(affinity, shunned, msgpack.encode(request), media, address)
             try:
+                stream = self._generate(affinity, shunned, msgpack.encode(request), media, address)
                 async with contextlib.aclosing(stream):
                     async for output in stream:
                         arrivals.put_nowait(_outputs.decode(output))

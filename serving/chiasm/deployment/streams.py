@@ -68,6 +68,11 @@ def streamed(
     return respond
 
 
+def _is_cancelling() -> bool:
+    task = asyncio.current_task()
+    return task is None or task.cancelling() > 0
+
+
 def _cancel(response: Any, taken: asyncio.Task[str]) -> None:
     if not taken.cancelled():
         taken.exception()  # nobody is left to hear of it
@@ -102,7 +107,10 @@ class StreamingMethod:
             raise UnavailableError(
                 f"no {self._role} replica was ready within {self._wait_seconds:g} s"
             ) from error
-        except (ray.exceptions.RayError, RayServeException) as error:
+        except (ray.exceptions.RayError, RayServeException, asyncio.CancelledError) as error:
+            # Serve reports a call that was cancelled at the far end as if this task had been.
+            if isinstance(error, asyncio.CancelledError) and _is_cancelling():
+                raise
             shunned.add(replica)
             raise ReplicaLostError(f"the {self._role} replica was lost") from error
         finally:

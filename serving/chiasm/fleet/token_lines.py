@@ -140,7 +140,7 @@ class Outbox:
     async def _keep(self, door: Door) -> None:
         try:
             line = await _connect(door)
-        except (EOFError, OSError):
+        except Exception:  # of any kind, since every request from that router waits for this
             logger.warning("cannot connect to a router, so its tokens take the slower way, by Ray")
             self._lines[door].set_result(None)
             await asyncio.sleep(_RETRY_SECONDS)
