@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 import pytest
 import torch
 
@@ -267,6 +268,13 @@ def test_pools_split_the_cores_while_both_work_and_take_them_back(native_library
     assert min((first.claim_share(), second.claim_share())[1] for _ in range(100)) == 2
     time.sleep(0.05)
     assert second.claim_share() == 4
+
+
+def test_leases_from_before_a_reboot_do_not_count(native_library, tmp_path):
+    board = np.zeros((128, 8), np.int64)  # a count of seats, and then each seat's lease
+    board[0, 0], board[1:4, 0] = 3, time.monotonic_ns() + 3600 * 10**9
+    board.tofile(tmp_path / "cores")
+    assert ThreadPool(native_library, 4, tmp_path / "cores").claim_share() == 4
 
 
 def test_a_pool_gives_way_only_to_one_that_is_working(native_library, tmp_path, monkeypatch):

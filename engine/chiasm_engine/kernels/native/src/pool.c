@@ -75,8 +75,11 @@ static void relax(void) {
 
 static int64_t others_working(const pool *p, int64_t now) {
     int64_t seats = min64(p->board->joined.value, SEATS), working = 0;
-    for (int64_t seat = 0; seat < seats; seat++)
-        working += seat != p->seat && p->board->busy_until[seat].value > now;
+    for (int64_t seat = 0; seat < seats; seat++) {
+        /* A board can outlive a reboot, after which its times lie far ahead of the clock. */
+        const int64_t left = p->board->busy_until[seat].value - now;
+        working += seat != p->seat && left > 0 && left <= 2 * LEASE_NS;
+    }
     return working;
 }
 
