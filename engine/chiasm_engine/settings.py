@@ -116,7 +116,8 @@ class LanguageSettings(SettingsPart, frozen=True):
         Annotated[int, Meta(ge=1)] | None,
         Meta(
             description="Most tokens in one step. Lower it for smoother streams. Default: 2048 on "
-            "an accelerator; on the CPU 256, of which prompts get 64 while answers stream."
+            "an accelerator and 256 on the CPU. There, at 256 or less, prompts get about 64 while "
+            "answers stream."
         ),
     ] = None
     kv_cache_memory_bytes: Annotated[

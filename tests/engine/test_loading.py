@@ -154,3 +154,10 @@ def test_the_default_context_follows_the_memory_limit(miniature, tmp_path, monke
     limit = usable_memory(tmp_path, tmp_path / "membership")
     monkeypatch.setattr("chiasm_engine.model.usable_memory", lambda: limit)
     assert Model(ModelSettings(str(miniature))).max_len == 4096
+
+
+@pytest.mark.parametrize(("budget", "share"), [(None, 64), (128, 64), (256, 64), (257, 0)])
+def test_only_a_larger_budget_lifts_the_cap_on_prompts_beside_streams(stack, budget, share):
+    settings = LanguageSettings(max_num_batched_tokens=budget)
+    limits = limits_for(settings, stack.model.family.decoder_shape, 100)
+    assert limits.tokens_beside_streams == share

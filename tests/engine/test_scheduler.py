@@ -239,6 +239,14 @@ def test_a_hit_reaches_the_end_of_a_picture_but_no_further_into_its_block():
     assert [fetch.request for fetch in simulation.fetched] == [0]
 
 
+def test_a_picture_in_constant_use_keeps_its_last_block():
+    simulation = Simulation(blocks=24)
+    for question in range(60):
+        simulation.add(request([1], (1, 9), [100 + question] * 8))
+        simulation.finish()
+    assert [fetch.request for fetch in simulation.fetched] == [0]
+
+
 def test_prompts_get_less_of_a_step_only_while_an_answer_streams():
     simulation = Simulation(step_tokens=40, tokens_beside_streams=8, blocks=100)
     simulation.add(request([1] * 30, max_tokens=3))

@@ -49,6 +49,11 @@ class BlockPool:
             del self._block_of[prefix_hash]
         return block
 
+    def refresh(self, block: int) -> None:
+        """Notes a use that does not hold the block."""
+        if block in self._evictable:
+            self._evictable.move_to_end(block)
+
     def publish(self, block: int, prefix_hash: bytes) -> None:
         """Offers a prefix that ends in this block, unless its twin is there already."""
         if prefix_hash not in self._block_of:

@@ -55,7 +55,7 @@ def limits_for(
     step_tokens = settings.max_num_batched_tokens or (
         _ACCELERATOR_STEP_TOKENS if accelerated else _CPU_STEP_TOKENS
     )
-    is_smoothed = not accelerated and not settings.max_num_batched_tokens
+    is_smoothed = not accelerated and step_tokens <= _CPU_STEP_TOKENS
     return Limits(
         step_tokens=step_tokens,
         sequences=min(settings.max_num_seqs, step_tokens),

@@ -176,6 +176,8 @@ class Scheduler:
         start, prefix, partial_block = self._cached_prefix(request)
         if request.window.ready_until(start, start + 1) == start:
             return True
+        if partial_block is not None:
+            self.pool.refresh(partial_block)
         count = blocks_for(len(request.token_ids), self.limits.block_tokens)
         while len(self.running) == self.limits.sequences or not (
             blocks := self.pool.take(count, prefix)

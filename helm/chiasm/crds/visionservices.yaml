@@ -260,8 +260,8 @@ spec:
                     minimum: 1
                   maxNumBatchedTokens:
                     description: 'Most tokens in one step. Lower it for smoother streams.
-                      Default: 2048 on an accelerator; on the CPU 256, of which prompts
-                      get 64 while answers stream.'
+                      Default: 2048 on an accelerator and 256 on the CPU. There, at
+                      256 or less, prompts get about 64 while answers stream.'
                     type: integer
                     minimum: 1
                   kvCacheMemoryBytes:
