@@ -80,6 +80,12 @@ async def measure(target: OpenAITarget, workload: str) -> tuple[Figures, list[Tr
     return await run(target, workloads.Inputs()), []
 
 
+def check_same_tiles(ours: float, theirs: float) -> None:
+    """Chat templates differ by a few tokens, and a tile has 64."""
+    if abs(ours - theirs) > 16:
+        raise SystemExit(f"a prompt has {ours} tokens here and {theirs} there: set one tile")
+
+
 def report(ours: Samples, theirs: Samples, peer: str) -> None:
     print(f"| | Chiasm | {peer} | Ratio | Least and most |")
     for figure, values in ours.items():
@@ -92,11 +98,13 @@ def plot_gaps(streams: Mapping[str, Sequence[Trace]]) -> None:
     from matplotlib.figure import Figure
 
     axes = (figure := Figure((8, 3.2), layout="constrained")).subplots()
-    for name, (trace, *_) in streams.items():
-        gaps = [1000 * (b - a) for a, b in itertools.pairwise(trace.arrivals)]
-        axes.plot([at - trace.sent for at in trace.arrivals[1:]], gaps, ".-", lw=0.6, label=name)
+    for name, traces in streams.items():
+        start = min(trace.sent for trace in traces)
+        pairs = [pair for trace in traces for pair in itertools.pairwise(trace.arrivals)]
+        times, gaps = [b - start for _, b in pairs], [1000 * (b - a) for a, b in pairs]
+        axes.plot(times, gaps, ".", markersize=4, label=name)
     axes.set(yscale="log", xlabel="Seconds", ylabel="Gap before each token (ms)")
-    axes.set_title("One of four text streams, while three photos arrive")
+    axes.set_title("Four text streams, while three photos arrive")
     axes.legend()
     figure.savefig(PLOT, dpi=110)
 
@@ -105,20 +113,26 @@ async def main(peer: str, command: Sequence[str], folder: str) -> None:
     names, streams = ("Chiasm", peer), {}
     samples: dict[str, Samples] = {name: defaultdict(list) for name in names}
     async with contextlib.AsyncExitStack() as stack:
-        servers, targets = {}, {}
+        servers: dict[str, Running] = {}
+        targets = {}
         for name in names:
-            servers[name] = server = stack.enter_context(serving(name, command, folder))
+            with contextlib.ExitStack() as others:
+                for other_server in servers.values():
+                    others.enter_context(suspended(other_server))
+                servers[name] = server = stack.enter_context(serving(name, command, folder))
             targets[name] = OpenAITarget(server.url, folder, transformers=name == "transformers")
             stack.push_async_callback(targets[name].close)
             samples[name]["ready (s)"].append(server.ready_seconds)
             samples[name]["PSS when ready (GB)"].append(server.pss_bytes() / 1e9)
-        for workload in ["warm-up", *WORKLOADS[peer] * ROUNDS[peer]]:
-            for name, other in (names, names[::-1]):
+        for turn, workload in enumerate(["warm-up", *WORKLOADS[peer] * ROUNDS[peer]]):
+            order = names[::-1] if turn % 2 else names
+            for name, other in (order, order[::-1]):
                 with suspended(servers[other]):
                     figures, streams[name] = await measure(targets[name], workload)
                 print(name, figures, file=sys.stderr)
                 for figure, value in figures.items():
                     samples[name][figure].append(value)
+            check_same_tiles(*(samples[name][workloads.PROMPT_LENGTH][0] for name in names))
         for name in names:
             samples[name]["PSS at the end (GB)"].append(servers[name].pss_bytes() / 1e9)
     report(samples["Chiasm"], samples[peer], peer)

@@ -6,7 +6,7 @@ import itertools
 import random
 import statistics
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
 from PIL import Image
 
@@ -14,6 +14,8 @@ from chiasm.bench.report import Figures
 from chiasm.bench.targets import Question, Target, Trace
 from chiasm.samples import PHOTO
 from chiasm_engine.errors import ChiasmError
+
+PROMPT_LENGTH = "prompt with a photo (tokens)"
 
 _DESCRIBE = "Describe this image in detail."
 _QUESTIONS = (
@@ -54,7 +56,7 @@ async def _ask(target: Target, question: Question) -> Trace:
     return trace
 
 
-async def ask_all(target: Target, questions: Sequence[Question], clients: int) -> list[Trace]:
+async def ask_all(target: Target, questions: Iterable[Question], clients: int) -> list[Trace]:
     remaining, traces = iter(questions), []
 
     async def client() -> None:
@@ -77,9 +79,7 @@ def first_token(traces: Sequence[Trace]) -> float:
 
 async def warm_up(target: Target, inputs: Inputs) -> Figures:
     await _ask(target, inputs.story(8))
-    return {
-        "prompt with a photo (tokens)": (await _ask(target, inputs.about_photo(8))).prompt_tokens
-    }
+    return {PROMPT_LENGTH: (await _ask(target, inputs.about_photo(8))).prompt_tokens}
 
 
 async def single(target: Target, inputs: Inputs) -> Figures:
@@ -108,12 +108,23 @@ async def reask(target: Target, inputs: Inputs) -> Figures:
 
 
 async def mixed_streams(target: Target, inputs: Inputs) -> list[Trace]:
+    """A stream that ends before the last photo does is followed by another, so all photos count."""
+
+    answered = asyncio.Event()
+
     async def photos_arrive(questions: Sequence[Question]) -> None:
-        await asyncio.sleep(0.5)  # the streams are under way by then
-        await ask_all(target, questions, clients=1)
+        try:
+            await asyncio.sleep(0.5)  # the streams are under way by then
+            await ask_all(target, questions, clients=1)
+        finally:
+            answered.set()
+
+    def stories() -> Iterator[Question]:
+        while not answered.is_set():
+            yield inputs.story(256)
 
     streams, _ = await asyncio.gather(
-        ask_all(target, [inputs.story(256) for _ in range(4)], clients=4),
+        ask_all(target, stories(), clients=4),
         photos_arrive([inputs.about_photo(16) for _ in range(3)]),
     )
     return streams
