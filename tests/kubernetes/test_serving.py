@@ -26,7 +26,7 @@ MODEL = {
     "volumeMounts": [{"name": "models", "mountPath": "/models"}],
     "apiKey": {"name": "api", "key": "api.key"},
     "tls": {"secretName": "certificate", "caKey": "ca.crt"},
-    "settings": {"scaleUpDelay": 0, "scaleDownDelay": 5},
+    "settings": {"scaleUpDelay": 0, "scaleDownDelay": 10},
     "head": SMALL,
     "router": SMALL | {"replicas": {"min": 1}},
     # Ray hands out these cards though there are none. As they differ, replicas may use the CPU.
@@ -115,21 +115,21 @@ def test_helm_tests_picture_pulls_up_an_encoder_pod_which_then_goes(
         cluster.run_until(lambda: pod.process.poll() is not None)
         return pod
 
-    assert ask(CHIASM_API_KEY="wrong").process.returncode != 0
-    assert counts() == [1, 0, 1]
-    tester = ask()
-    assert tester.process.returncode == 0, tester.log
     expected = stack.ask(
         PHOTO.read_bytes(), "What is in this picture?", max_tokens=32, ignore_eos=False
-    )
-    assert expected.text.strip()
-    assert expected.text.strip() in tester.log
+    ).text.strip()
+    assert ask(CHIASM_API_KEY="wrong").process.returncode != 0
+    assert not cluster.pods("encoder")
+    tester = ask()
+    deployments = cluster.application()["deployments"]  # before the encoder is let go
+    assert tester.process.returncode == 0, tester.log
+    assert expected
+    assert expected in tester.log
 
-    assert counts() == [1, 1, 1]
-    deployments = cluster.application()["deployments"]
+    # Ray's autoscaler may order a spare pod while one starts, so only the last count is exact.
     for role, devices in {"router": {}, "encoder": {"HPU": 1}, "language": {"GPU": 1}}.items():
-        (pod,), (replica,) = cluster.pods(role), deployments[role]["replicas"]
-        assert replica["pid"] in {process.pid for process in pod.processes()}
+        (replica,) = deployments[role]["replicas"]
+        assert replica["pid"] in {p.pid for pod in cluster.pods(role) for p in pod.processes()}
         assert cluster.resources_of(replica) == devices | {f"chiasm-{role}": 1}
     cluster.shorten_idle_timeout()
     cluster.run_until(lambda: counts() == [1, 0, 1])

@@ -62,6 +62,9 @@ class RayPods(contextlib.ExitStack):
             httpx.Client(base_url=url, headers=token, timeout=120, trust_env=False)
         )
         wait_for(lambda: "Ray runtime started" in self.head.log)
+        # KubeRay creates the first pods at once, and here they come one by one. An autoscaler that
+        # saw the gap would order one more.
+        self._obey_spec()
         self._start_autoscaler(metrics)
 
     def _start_pod(self, group, parameters):
@@ -144,13 +147,17 @@ class RayPods(contextlib.ExitStack):
         actor = self.dashboard.get(f"/logical/actors/{replica['actor_id']}").json()
         return actor["data"]["detail"]["requiredResources"]
 
-    def step(self):
-        for pod in (self.head, self.autoscaler):
-            assert pod.process.poll() is None, pod.log
+    def _obey_spec(self):
         service = self._namespace.get(f"rayservices/{self._name}")
         if service["spec"]["serveConfigV2"] != self._submitted:
             self._submit(service["spec"]["serveConfigV2"])
         self._scale()
+        return service
+
+    def step(self):
+        for pod in (self.head, self.autoscaler):
+            assert pod.process.poll() is None, pod.log
+        service = self._obey_spec()
         for name, pod in self.workers.items():
             if (ready := pod.passes("readinessProbe")) != self._ready.get(name, False):
                 kuberay.set_readiness(self._namespace, name, ready)
