@@ -10,7 +10,6 @@ import importlib
 import io
 import os
 import random
-import re
 import signal
 import sys
 import tempfile
@@ -164,14 +163,9 @@ def soak(cluster: Cluster, model: Path) -> None:
     flags = ["--lm-replicas", 2, "--encoder-replicas", 2]
     flags += ["--kv-cache-memory-bytes", 32 << 20, "--encoder-cache-bytes", 4 << 20]
     with fleet(cluster, model, *flags) as address:
+        idle = cluster.stored_objects()
         asyncio.run(run_soak(address, expected))
-        ray = importlib.import_module("ray")
-        ray.init(address=cluster.address, logging_level="ERROR", log_to_driver=False)
-        summary = importlib.import_module("ray._private.internal_api").memory_summary(
-            stats_only=True
-        )
-        print(*re.findall(r"Plasma memory usage[^,]*, \d+ objects", summary))
-        ray.shutdown()
+        print(f"objects in the store: {cluster.stored_objects()}, and {idle} before")
 
 
 if __name__ == "__main__":

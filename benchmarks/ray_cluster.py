@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,14 @@ from chiasm.deployment.environment import embedded_environment
 class Cluster(NamedTuple):
     address: str
     environment: dict[str, str]  # for whatever joins it
+
+    def stored_objects(self) -> int:
+        """In the object stores of all nodes. A child asks, so this process needs no Ray."""
+        ray = str(Path(sys.executable).with_name("ray"))
+        command = [ray, "memory", "--stats-only", "--address", self.address]
+        report = subprocess.check_output(command, env=os.environ | self.environment, text=True)
+        (count,) = re.findall(r"Plasma memory usage[^,]*, (\d+) objects", report)
+        return int(count)
 
 
 @contextlib.contextmanager

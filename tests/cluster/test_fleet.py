@@ -117,6 +117,18 @@ class TestFixedFleet:
             == 1
         )
 
+    def test_failed_and_cancelled_requests_leave_no_media_in_the_store(self, cluster, server):
+        idle = cluster.stored_objects()
+        streams = [server.grpc.ChatStream(request(png(n), max_tokens=30000)) for n in range(4)]
+        for stream in streams:
+            next(stream)
+        assert cluster.stored_objects() >= len(streams)
+        for number, stream in enumerate(streams):
+            stream.cancel()
+            assert server.grpc.Chat.future(request(png(number)[:-900])).exception()
+        server.wait_until_idle()
+        wait_for(lambda: cluster.stored_objects() <= idle, 30)
+
     def test_streams_outlive_a_language_replica_and_an_encoder_killed_together(self, server):
         schema = {
             "type": "array",
