@@ -24,8 +24,14 @@ CARRIED = {"msgspec": "msgspec", "num2words": "num2words", "PIL": "pillow"}
 _PIP = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
 # tests/conftest.py starts whole stacks, which need the server's dependencies.
 _PYTEST = ["-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider"]
+_NAME_THE_GPU = """
+import torch
+if not torch.cuda.is_available():
+    raise SystemExit(1)
+print(torch.cuda.get_device_name(), torch.__version__)
+"""
 CHECKS = {
-    "a GPU": ["-c", "import torch; print(torch.cuda.get_device_name(), torch.__version__)"],
+    "a GPU": ["-c", _NAME_THE_GPU],
     "models, graphs, budgets and NCCL": [*_PYTEST, "tests/gpu"],
     "speed": ["-m", "benchmarks.gpu_speed"],
     "kernels": [*_PYTEST, "tests/kernels/test_device_sets.py", "tests/kernels/test_triton.py"],
