@@ -126,6 +126,11 @@ class TestFixedFleet:
         for number, stream in enumerate(streams):
             stream.cancel()
             assert server.grpc.Chat.future(request(png(number)[:-900])).exception()
+        # The bad picture ends each request while calls for the others are still open.
+        mixed = [
+            request(png(n)[:-900], png(n + 1), png(n + 2), options=MANY_TILES) for n in range(16)
+        ]
+        assert all(call.exception() for call in [server.grpc.Chat.future(q) for q in mixed])
         server.wait_until_idle()
         wait_for(lambda: cluster.stored_objects() <= idle, 30)
 

@@ -1,7 +1,7 @@
 """Media bytes go into Ray's object store once, and only references to them travel."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,15 @@ class StoredMedia:
         except ray.exceptions.RayError as error:
             raise MediaLostError("the media's bytes were lost on the way") from error
         return data
+
+
+def release_among(arguments: Iterable[object]) -> None:
+    """Each replica has its own copy of a reference, and any one of them keeps the bytes."""
+    for argument in arguments:
+        if isinstance(argument, StoredMedia):
+            argument.release()
+        elif isinstance(argument, list):
+            release_among(argument)
 
 
 def _put(media: Sequence[bytes]) -> list[StoredMedia]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, ParamSpec
 import ray
 from ray.serve.exceptions import RayServeException
 
-from chiasm.deployment.media_store import MediaLostError
+from chiasm.deployment.media_store import MediaLostError, release_among
 from chiasm.deployment.replica import own_id
 from chiasm.fleet.routing import Mark
 from chiasm.router.service import for_caller
@@ -55,8 +55,8 @@ def streamed(
 
     @functools.wraps(method)
     async def respond(*arguments: P.args, **keywords: P.kwargs) -> AsyncGenerator[Any, None]:
-        yield own_id()
         try:
+            yield own_id()
             async with contextlib.aclosing(method(*arguments, **keywords)) as items:
                 async for item in items:
                     yield item
@@ -64,6 +64,8 @@ def streamed(
             drop_frames(error := for_caller(cause))
             kind = next(i for i, kind in enumerate(_ERROR_KINDS) if isinstance(error, kind))
             yield Failure(kind, str(error))
+        finally:
+            release_among([*arguments, *keywords.values()])
 
     return respond
 
