@@ -15,6 +15,8 @@ RUN python -m pip wheel --no-deps --wheel-dir /wheels .
 
 FROM ${BASE}
 ARG VARIANT=cpu
+# An index of CPU-only torch wheels. Without one, torch brings gigabytes of CUDA libraries.
+ARG TORCH_INDEX=
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
 
 # torch has a layer of its own, so that a change of source does not fetch gigabytes again.
@@ -22,7 +24,7 @@ ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
 COPY constraints.txt /opt/constraints.txt
 RUN set -e; case "$VARIANT" in \
       cpu) python -m pip install -c /opt/constraints.txt torch \
-             --index-url https://download.pytorch.org/whl/cpu ;; \
+             ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} ;; \
       cuda) python -m pip install -c /opt/constraints.txt torch; \
             apt-get update; \
             apt-get install -y --no-install-recommends gcc libc6-dev; \
