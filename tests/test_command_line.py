@@ -16,7 +16,7 @@ from chiasm.fronts.access import is_exposed
 from chiasm.settings import FIELDS, FrontSettings, flag, settings_from
 from chiasm.settings_file import read_settings_file
 from chiasm_engine.errors import StartupError
-from tests.support.server import PROJECT, command
+from tests.support.server import CHIASM, PROJECT, command
 
 
 def assert_one_line(result, cause):
@@ -51,6 +51,20 @@ def serve(*arguments, **options):
 )
 def test_a_wrong_flag_is_one_line(miniature, flags, cause):
     assert_one_line(serve(miniature, *flags), cause)
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"], ids=["buffered", "unbuffered"])
+def test_a_reader_that_leaves_early_ends_the_command_quietly(miniature, unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as pipe:
+        result = subprocess.run(
+            [CHIASM, "config", miniature],
+            stdout=pipe,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+        )
+    assert (result.returncode, result.stderr) == (141, b"")
 
 
 def test_a_wrong_model_is_one_line(tmp_path):

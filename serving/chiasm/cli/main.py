@@ -2,6 +2,7 @@ import argparse
 import functools
 import importlib
 import importlib.metadata
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -120,7 +121,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = build_parser().parse_args([_with_hyphens(argument) for argument in given])
     try:
         importlib.import_module(f"chiasm.cli.{options.command}").run(options)
+        print(end="", flush=True)  # so that a closed pipe shows here, and not at exit
     except ChiasmError as error:
         sys.exit(f"chiasm {options.command}: error: {one_line(error)}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python flushes again at exit, which must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)  # as if by SIGPIPE
