@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import grpc
@@ -123,6 +124,32 @@ def test_ctrl_c_during_start_up_leaves_nothing(miniature, phase):
         assert server.process.wait(60) == 130
         wait_for(lambda: not server.processes(), 10)
         assert "Traceback" not in server.output
+    finally:
+        server.__exit__()
+
+
+SIGNAL_IN_THE_FIRST_FORK = """
+import os, signal, sys
+from chiasm.cli.main import main
+
+forks = []
+def send():
+    if len(forks) == 1:
+        signal.raise_signal(signal.Signals[sys.argv[1]])
+os.register_at_fork(before=lambda: forks.append(1), after_in_parent=send, after_in_child=send)
+main(sys.argv[2:])
+"""
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGHUP"])
+def test_a_stop_signal_inside_a_fork_is_not_lost(miniature, name):
+    script = [sys.executable, "-c", SIGNAL_IN_THE_FIRST_FORK, name]
+    server = Server(launch=lambda ports: [*script, "serve", miniature, *ports])
+    try:
+        wait_for(lambda: server.process.poll() is not None or "loading weights" in server.output)
+        assert "Traceback" not in server.output
+        assert server.process.poll() == 130
+        wait_for(lambda: not server.processes(), 10)
     finally:
         server.__exit__()
 

@@ -26,6 +26,34 @@ _LONGEST_TEMP_PATH = 20
 
 
 @contextlib.contextmanager
+def _stop_signals_held() -> Iterator[None]:
+    """Delays the first stop signal to the block's end. A second one acts at once.
+
+    Ray forks as it starts, and Python prints and discards an interrupt raised in a fork hook.
+    SIGTERM is not held once Ray has put in its own handler, which is removed at the end.
+    """
+    held: list[int] = []
+
+    def hold(number: int, _frame: object) -> None:
+        if held:
+            raise KeyboardInterrupt
+        held.append(number)
+
+    stop_signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    handlers = {number: signal.getsignal(number) for number in stop_signals}
+    for number, handler in handlers.items():
+        if handler is signal.default_int_handler:
+            signal.signal(number, hold)
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if held:
+            raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
 def embedded_ray() -> Iterator[Path]:
     """Yields a folder for this run's files. It is kept, for its logs, only after an error."""
     if "ray" in sys.modules:
@@ -41,19 +69,18 @@ def embedded_ray() -> Iterator[Path]:
 
     keep_logs = False
     try:
-        on_sigterm = signal.getsignal(signal.SIGTERM)
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            # Replicas reserve no cores, since they lend them to each other. Ray starts an idle
-            # worker for each core that it is told of.
-            num_cpus=min(usable_cores(), 4),
-            resources={"TPU": 0},  # looking for TPUs asks the metadata address too
-            object_store_memory=min(_OBJECT_STORE_BYTES, psutil.virtual_memory().total // 8),
-            logging_level=logging.ERROR,
-            _temp_dir=str(folder),
-        )
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts in a handler of its own
+        with _stop_signals_held():
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                # Replicas reserve no cores, since they lend them to each other. Ray starts an idle
+                # worker for each core that it is told of.
+                num_cpus=min(usable_cores(), 4),
+                resources={"TPU": 0},  # looking for TPUs asks the metadata address too
+                object_store_memory=min(_OBJECT_STORE_BYTES, psutil.virtual_memory().total // 8),
+                logging_level=logging.ERROR,
+                _temp_dir=str(folder),
+            )
         yield folder
     except Exception:
         keep_logs = True
