@@ -132,6 +132,7 @@ SIGNAL_IN_THE_FIRST_FORK = """
 import os, signal, sys
 from chiasm.cli.main import main
 
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
 forks = []
 def send():
     if len(forks) == 1:
