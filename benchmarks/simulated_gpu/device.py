@@ -19,7 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.simulated_gpu import costs
 
 aten = torch.ops.aten
-_ALLOCATIONS = {aten.empty.memory_format, aten.new_empty.default, aten.empty_like.default}
+_ALLOCATIONS = {aten.empty.memory_format, aten.empty_like.default}
+_COMMON_VIEWS = "as_strided select.int slice.Tensor split_with_sizes t transpose.int unsqueeze view"
 _CLOCK = struct.Struct("dd")  # the seconds of all work so far, and when it will be done
 
 
@@ -91,8 +92,23 @@ def _flops(operation: Any, arguments: tuple[Any, ...]) -> float:
     return 0.0
 
 
+def pass_free_operations_by() -> torch.library.Library:
+    """They launch nothing, and a visit to `Launches` costs ten times what they do on a real GPU.
+
+    This lasts as long as the result does.
+    """
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    for name in (*_COMMON_VIEWS.split(), "empty.memory_format"):
+        library.impl(name, torch.library.fallthrough_kernel, "Python")  # type: ignore[no-untyped-call]
+    return library
+
+
 class Launches(TorchDispatchMode):
     """Turns one thread's torch operations on the device into time on its current stream."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and the guard against it takes time
 
     def __init__(self, stream: Stream) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -103,6 +119,9 @@ class Launches(TorchDispatchMode):
         self, operation: Any, _: Any, arguments: Any = (), named: Any = None
     ) -> Any:
         entered, named = time.monotonic(), named or {}
+        if operation is aten.new_empty.default:  # torch's own, for meta tensors, is slow Python
+            like = {"dtype": arguments[0].dtype, "device": arguments[0].device}
+            return torch.empty(arguments[1], **like | named)
         first: Any = arguments[0] if arguments else None
         first = first[0] if isinstance(first, list) and first else first
         source_is_device = isinstance(first, Tensor) and first.is_meta

@@ -16,7 +16,14 @@ import torch._dynamo  # now, because importing it lists the real members of torc
 from triton.runtime import JITFunction  # type: ignore[import-untyped]
 
 from benchmarks.simulated_gpu import costs
-from benchmarks.simulated_gpu.device import Launches, Stream, Timeline, charge_host, sleep_until
+from benchmarks.simulated_gpu.device import (
+    Launches,
+    Stream,
+    Timeline,
+    charge_host,
+    pass_free_operations_by,
+    sleep_until,
+)
 from benchmarks.simulated_gpu.host import FOLDER_VARIABLE, SCRIPT, TIMELINE
 from chiasm_engine.config import devices
 from chiasm_engine.core.plan import StepPlan
@@ -38,6 +45,7 @@ class Simulation:
         self._script = json.loads((folder / SCRIPT).read_text())
         self._timeline = Timeline(folder / TIMELINE)
         self._thread = threading.local()
+        self._free_operations = pass_free_operations_by()
 
     @property
     def launches(self) -> Launches:
