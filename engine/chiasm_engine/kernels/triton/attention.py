@@ -21,6 +21,7 @@ from torch import Tensor
 from chiasm_engine.config.shapes import BLOCK_TOKENS, Heads
 from chiasm_engine.kernels.interface import AttentionSpec, PagedBatch
 from chiasm_engine.kernels.triton.narrow import FP8_SHRINK, widen
+from chiasm_engine.kernels.triton.sizes import ceil_div, next_power_of_2
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
 _SEQUENCES_AT_ONCE = tl.constexpr(256)
@@ -199,7 +200,7 @@ def _merge(
 
 
 def _dot_width(width: int) -> int:
-    return int(max(triton.next_power_of_2(width), _LEAST_DOT))
+    return max(next_power_of_2(width), _LEAST_DOT)
 
 
 def _choose_tile(decoding: bool, dim: int, dtype: torch.dtype) -> _Tile:
@@ -229,7 +230,7 @@ def attend(
         tile = _choose_tile(takes != _LONGER.value, heads.dim, queries.dtype)
         if takes == _SINGLES.value:
             most_tokens = sequences
-            tiles = busy_tiles = sequences * triton.cdiv(group, tile.rows)
+            tiles = busy_tiles = sequences * ceil_div(group, tile.rows)
         else:
             most_tokens, full_tiles = tokens, tokens * group // tile.rows
             tiles = full_tiles + sequences
@@ -237,8 +238,8 @@ def attend(
         thin = tile.rows == _LEAST_DOT  # a taller tile fills a processor, and its parts are large
         programs = processors * (_THIN_PROGRAMS_PER_PROCESSOR if thin else 1)
         splits = min(
-            triton.cdiv(programs, busy_tiles * heads.kv),
-            triton.cdiv(spec.window or most_blocks * BLOCK_TOKENS, tile.keys),
+            ceil_div(programs, busy_tiles * heads.kv),
+            ceil_div(spec.window or most_blocks * BLOCK_TOKENS, tile.keys),
             _MOST_SPLITS,
         )
         partials, log_totals = out, None
@@ -256,7 +257,7 @@ def attend(
         )
         if splits > 1:
             columns = min(_dot_width(heads.dim), 128)
-            _merge[len(partials), triton.cdiv(heads.dim, columns)](
+            _merge[len(partials), ceil_div(heads.dim, columns)](
                 *(partials, log_totals, batch.slots, batch.query_starts, out, sequences, splits),
                 *(heads.query, heads.dim, 8 if splits <= 8 else _MOST_SPLITS, columns, takes),
             )

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chiasm_engine.kernels.interface import StateBatch
+from chiasm_engine.kernels.triton.sizes import ceil_div
 
 _TILE = 512
 
@@ -69,7 +70,7 @@ def _convolve_starts(
 
 def convolve(x: Tensor, weight: Tensor, histories: Tensor, batch: StateBatch) -> Tensor:
     (taps, channels), out = weight.shape, x.new_empty(x.shape)
-    sizes, tiles = (x.stride(0), channels, taps, _TILE), triton.cdiv(channels, _TILE)
+    sizes, tiles = (x.stride(0), channels, taps, _TILE), ceil_div(channels, _TILE)
     _convolve_all[len(x), tiles](x, weight, out, *sizes)
     _convolve_starts[len(batch.slots), tiles](x, weight, out, histories, *batch, *sizes)
     return out

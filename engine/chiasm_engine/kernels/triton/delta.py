@@ -16,6 +16,7 @@ from torch import Tensor
 
 from chiasm_engine.config.shapes import DeltaShape
 from chiasm_engine.kernels.interface import Decay, StateBatch
+from chiasm_engine.kernels.triton.sizes import ceil_div, next_power_of_2
 
 _COLUMNS = 32
 _MOST_SINGLE_TOKENS = 8  # a sequence with more takes them in chunks
@@ -144,9 +145,9 @@ def delta_rule(
     qkv: Tensor, gates: Tensor, decay: Decay, shape: DeltaShape, states: Tensor, batch: StateBatch
 ) -> Tensor:
     out = qkv.new_empty(len(qkv), shape.value_heads * shape.value_dim)
-    grid = triton.cdiv(shape.value_dim, _COLUMNS), shape.value_heads, len(batch.slots)
+    grid = ceil_div(shape.value_dim, _COLUMNS), shape.value_heads, len(batch.slots)
     sizes = shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim
-    tile = max(16, triton.next_power_of_2(shape.key_dim)), _COLUMNS
+    tile = max(16, next_power_of_2(shape.key_dim)), _COLUMNS
     arguments = qkv, gates, *decay, states, *batch, out, *sizes, *tile
     if qkv.dtype == torch.float32:  # chunks pay only with tensor cores
         _by_token[grid](*arguments, 2**31 - 1, num_stages=1)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chiasm_engine.kernels.matrix import Activation
+from chiasm_engine.kernels.triton.sizes import ceil_div
 
 _TILE = 1024
 
@@ -73,6 +74,6 @@ def finish(
 ) -> None:
     """`partials` is `[rows, splits, sums]`. The splits are added in order, so results repeat."""
     rows, splits, sums = partials.shape
-    _finish[rows, triton.cdiv(sums, _TILE)](
+    _finish[rows, ceil_div(sums, _TILE)](
         partials, bias, residual, out, sums, splits, activation.name, _TILE
     )

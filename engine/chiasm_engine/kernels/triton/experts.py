@@ -10,6 +10,7 @@ from chiasm_engine.config.shapes import Routing
 from chiasm_engine.kernels.interface import Routes
 from chiasm_engine.kernels.matrix import Matrix
 from chiasm_engine.kernels.triton.products import Sorted, multiply_by_expert
+from chiasm_engine.kernels.triton.sizes import ceil_div, next_power_of_2
 
 _TILE = 512
 
@@ -53,7 +54,7 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> Routes:
         logits.new_empty(tokens, routing.active, dtype=torch.float32),
     )
     _route[(tokens,)](
-        *(logits, bias, *routes, float(routing.scale), experts, triton.next_power_of_2(experts)),
+        *(logits, bias, *routes, float(routing.scale), experts, next_power_of_2(experts)),
         *(routing.active, routing.sigmoid, routing.normalise),
         num_warps=1,
     )
@@ -96,7 +97,7 @@ def mix(x: Tensor, routes: Routes, up: Matrix, down: Matrix, residual: Tensor) -
     inner = multiply_by_expert(x, up, by_expert, tokens * active)
     outputs = multiply_by_expert(inner, down, by_expert, tokens * active)
     out = torch.empty_like(residual)
-    _combine[tokens, triton.cdiv(width, _TILE)](
+    _combine[tokens, ceil_div(width, _TILE)](
         outputs, routes.weights, residual, out, width, active, _TILE
     )
     return out

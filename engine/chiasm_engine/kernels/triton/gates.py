@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from chiasm_engine.kernels.triton.sizes import ceil_div
+
 _TILE = 1024
 
 
@@ -29,7 +31,7 @@ def _gate(
 
 def gate(x: Tensor, gates: Tensor, silu: bool) -> Tensor:
     (rows, width), out = x.shape, torch.empty_like(x)
-    _gate[rows, triton.cdiv(width, _TILE)](
+    _gate[rows, ceil_div(width, _TILE)](
         x, gates, out, width, gates.stride(0), gates.shape[1] == 1, silu, _TILE
     )
     return out

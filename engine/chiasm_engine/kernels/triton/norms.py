@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from chiasm_engine.kernels.triton.sizes import next_power_of_2
+
 
 @triton.jit
 def _normalise(
@@ -26,7 +28,7 @@ def normalise(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) ->
     """LayerNorm with a bias, RMSNorm without. `x` is `[tokens, width]` or a view of heads."""
     x = x if x[0].is_contiguous() else x.contiguous()
     width, out = x.shape[-1], x.new_empty(x.shape)
-    tile = triton.next_power_of_2(width)
+    tile = next_power_of_2(width)
     warps = min(max(tile // 512, 1), 8)
     _normalise[len(x), x.shape[1] if x.ndim == 3 else 1](
         x, weight, bias, out, float(epsilon), x.stride(0), width, tile, num_warps=warps

@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from chiasm_engine.kernels.triton.sizes import ceil_div, next_power_of_2
+
 _TILE = 2048
 _DIGIT_BITS = 4
 _DIGITS = tl.constexpr(1 << _DIGIT_BITS)
@@ -59,7 +61,7 @@ def _settle_digit(
 
 def nucleus_floors(logits: Tensor, temperatures: Tensor, top_ps: Tensor) -> Tensor:
     rows, vocabulary = logits.shape
-    tiles, peaks = triton.cdiv(vocabulary, _TILE), logits.amax(dim=-1)
+    tiles, peaks = ceil_div(vocabulary, _TILE), logits.amax(dim=-1)
     masses = logits.new_empty(rows, tiles, _DIGITS.value)
     totals, floors = torch.empty_like(peaks), torch.empty_like(peaks)
     bounds = torch.full_like(peaks, torch.iinfo(torch.int32).min, dtype=torch.int32)
@@ -70,7 +72,7 @@ def nucleus_floors(logits: Tensor, temperatures: Tensor, top_ps: Tensor) -> Tens
         )
         _settle_digit[(rows,)](
             *(masses, top_ps, totals, bounds, raised, floors, shift),
-            *(tiles, triton.next_power_of_2(tiles)),
+            *(tiles, next_power_of_2(tiles)),
         )
         bounds, raised = raised, bounds
     return floors

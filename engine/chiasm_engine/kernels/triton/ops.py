@@ -131,6 +131,7 @@ class TritonKernels(Kernels):
                 return F.linear(x, weight, matrix.bias)
             if matrix.bias is None:
                 return torch.addmm(residual, x, weight.T)
+            return F.linear(x, weight, matrix.bias).add_(residual)  # launches sooner than Triton
         out = x.new_empty(len(x), matrix.outputs)
         finish(F.linear(x, weight)[:, None], matrix.bias, matrix.activation, residual, out)
         return out

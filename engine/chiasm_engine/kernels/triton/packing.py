@@ -16,6 +16,7 @@ from torch import Tensor
 from chiasm_engine.kernels.matrix import Activation, Matrix
 from chiasm_engine.kernels.quantised import Int4Weight, Weight, from_parts, join_nibbles, parts_of
 from chiasm_engine.kernels.triton.narrow import FP8_SHRINK, code_minus_zero, widen
+from chiasm_engine.kernels.triton.sizes import ceil_div
 
 _TILE = 1024
 
@@ -90,7 +91,7 @@ def read_rows(matrix: Matrix, rows: Tensor | None, dtype: torch.dtype) -> Tensor
         return weight if rows is None else weight.index_select(0, rows)
     inputs, group_size = inputs_of(matrix), group_size_of(matrix)
     out = weight.new_empty(len(weight if rows is None else rows), inputs, dtype=dtype)
-    _dequantise[len(out), triton.cdiv(inputs, _TILE)](
+    _dequantise[len(out), ceil_div(inputs, _TILE)](
         *(weight, matrix.scales, matrix.zeros, None if rows is None else rows.contiguous(), out),
         *(len(weight), inputs, group_size, 0 if matrix.zeros is None else group_step(group_size)),
         _TILE,

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chiasm_engine.kernels.interface import ANSWER_COUNT
+from chiasm_engine.kernels.triton.sizes import ceil_div
 
 _TILE = 2048
 _ANSWER_COUNT = tl.constexpr(ANSWER_COUNT)
@@ -27,6 +28,6 @@ def _penalise(logits, counts, rows, amounts, VOCABULARY: tl.constexpr, TILE: tl.
 
 def penalise(logits: Tensor, counts: Tensor, rows: Tensor, amounts: Tensor) -> None:
     vocabulary = logits.shape[1]
-    _penalise[len(logits), triton.cdiv(vocabulary, _TILE)](
+    _penalise[len(logits), ceil_div(vocabulary, _TILE)](
         logits, counts, rows, amounts, vocabulary, _TILE, num_warps=8
     )

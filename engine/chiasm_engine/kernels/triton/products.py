@@ -12,6 +12,7 @@ from chiasm_engine.kernels.matrix import Matrix
 from chiasm_engine.kernels.triton.epilogue import finish, finish_tile
 from chiasm_engine.kernels.triton.narrow import FP8_SHRINK, code_minus_zero, widen
 from chiasm_engine.kernels.triton.packing import group_size_of, group_step, has_groups, inputs_of
+from chiasm_engine.kernels.triton.sizes import ceil_div, next_power_of_2
 
 _MOST_SPLITS = 8
 _LEAST_STEPS = 3  # in a split, for loads to overlap
@@ -184,7 +185,7 @@ def _launch(
     _multiply[grid](
         *(x, matrix.weight, matrix.scales, matrix.zeros, bias, residual, out),
         *((*experts, experts.rows.shape[1]) if experts else (None, None, len(x))),
-        *(groups, triton.next_power_of_2(groups), sums, inputs_of(matrix), group_size_of(matrix)),
+        *(groups, next_power_of_2(groups), sums, inputs_of(matrix), group_size_of(matrix)),
         matrix.activation.name if splits == 1 else "IDENTITY",
         *(rows_per_input, splits, tile.height, tile.width, tile.depth),
         num_warps=tile.warps,
@@ -195,7 +196,7 @@ def _launch(
 def _count_splits(programs: int, steps: int, processors: int) -> int:
     """A power of two. A thin product has too few tiles to keep the memory busy."""
     most = min(_MOST_SPLITS, steps // _LEAST_STEPS)
-    wanted = triton.next_power_of_2(triton.cdiv(processors * _PROGRAMS_PER_PROCESSOR, programs))
+    wanted = next_power_of_2(ceil_div(processors * _PROGRAMS_PER_PROCESSOR, programs))
     return int(min(wanted, 1 << max(most.bit_length() - 1, 0)))
 
 
@@ -204,7 +205,7 @@ def multiply(
 ) -> Tensor:
     tokens, (groups, sums) = len(x), matrix.weight.shape[:2]
     tile = _choose_tile(tokens, matrix, x.dtype)
-    down, across = triton.cdiv(tokens, tile.height), triton.cdiv(sums, tile.width)
+    down, across = ceil_div(tokens, tile.height), ceil_div(sums, tile.width)
     out = x.new_empty(tokens, groups * matrix.outputs, dtype=dtype)
     splits = 1
     if down == 1 and tile.height <= 64:
@@ -221,9 +222,9 @@ def multiply(
 def multiply_by_expert(x: Tensor, matrix: Matrix, experts: Sorted, rows: int) -> Tensor:
     """`x` has a row for each token, or one for each of the `rows` choices."""
     groups, sums = matrix.weight.shape[:2]
-    tile = _choose_tile(triton.cdiv(rows, groups), matrix, x.dtype)
+    tile = _choose_tile(ceil_div(rows, groups), matrix, x.dtype)
     most_tiles = min(rows, rows // tile.height + groups)
     out = x.new_empty(rows, matrix.outputs)
-    grid = (most_tiles, triton.cdiv(sums, tile.width), 1)
+    grid = (most_tiles, ceil_div(sums, tile.width), 1)
     _launch(grid, (x, None, None, out), matrix, tile, 1, experts, rows // len(x))
     return out

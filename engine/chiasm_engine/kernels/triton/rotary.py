@@ -11,6 +11,7 @@ from torch import Tensor
 from chiasm_engine.config.shapes import BLOCK_TOKENS, Heads
 from chiasm_engine.kernels.interface import KVCache, LatentInputs, Rotation
 from chiasm_engine.kernels.triton.narrow import store_narrowed
+from chiasm_engine.kernels.triton.sizes import ceil_div, next_power_of_2
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
 _HEADS_AT_ONCE = 16
@@ -56,8 +57,8 @@ def _rotate_in_place(
 def rotate_in_place(qkv: Tensor, heads: Heads, rotation: Rotation) -> None:
     """The whole of each query and key."""
     half, turned = heads.dim // 2, heads.query + heads.kv
-    _rotate_in_place[len(qkv), triton.cdiv(turned, _HEADS_AT_ONCE)](
-        qkv, *rotation, qkv.stride(0), turned, half, _HEADS_AT_ONCE, triton.next_power_of_2(half)
+    _rotate_in_place[len(qkv), ceil_div(turned, _HEADS_AT_ONCE)](
+        qkv, *rotation, qkv.stride(0), turned, half, _HEADS_AT_ONCE, next_power_of_2(half)
     )
 
 
@@ -108,9 +109,9 @@ def rotate_and_store(
 ) -> Tensor:
     (tokens, heads, dim), out = queries.shape, queries.new_empty(queries.shape)
     strides = [0 if x is None else x.stride(0) for x in (queries, keys, values)]
-    tile = triton.next_power_of_2(dim)
+    tile = next_power_of_2(dim)
     at_once = max(1, _ELEMENTS_AT_ONCE // tile)
-    _rotate_and_store[tokens, triton.cdiv(heads, at_once)](
+    _rotate_and_store[tokens, ceil_div(heads, at_once)](
         *(queries, keys, values, *rotation, *cache, slots, out, *strides),
         *(heads, cache[0].shape[1], dim, rotation.cos.shape[1], at_once, tile),
     )
@@ -151,5 +152,5 @@ def rotate_and_store_latent(
     tokens, rank = inputs.latents.shape
     sizes = (inputs.queries.shape[1] // rank, rank, inputs.rope_keys.shape[1] // 2)
     _rotate_and_store_latent[(tokens,)](
-        *inputs[1:], *rotation, cache, slots, out, *sizes, *map(triton.next_power_of_2, sizes)
+        *inputs[1:], *rotation, cache, slots, out, *sizes, *map(next_power_of_2, sizes)
     )

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from chiasm_engine.kernels.triton.sizes import ceil_div, next_power_of_2
+
 _TILE = 2048
 
 
@@ -57,7 +59,7 @@ def _race_winners(scores, tokens, peaks, out, COUNT: tl.constexpr, TILE: tl.cons
 
 def sample(logits: Tensor, temperatures: Tensor, noise_keys: Tensor) -> Tensor:
     rows, vocabulary = logits.shape
-    tiles = triton.cdiv(vocabulary, _TILE)
+    tiles = ceil_div(vocabulary, _TILE)
     peaks = logits.amax(dim=-1)  # NaN if any logit is
     scores = logits.new_empty(rows, tiles, dtype=torch.float32)
     tokens = logits.new_empty(rows, tiles, dtype=torch.int32)
@@ -65,5 +67,5 @@ def sample(logits: Tensor, temperatures: Tensor, noise_keys: Tensor) -> Tensor:
     _race_tile[rows, tiles](
         logits, peaks, temperatures, noise_keys, scores, tokens, vocabulary, _TILE, num_warps=8
     )
-    _race_winners[(rows,)](scores, tokens, peaks, out, tiles, triton.next_power_of_2(tiles))
+    _race_winners[(rows,)](scores, tokens, peaks, out, tiles, next_power_of_2(tiles))
     return out

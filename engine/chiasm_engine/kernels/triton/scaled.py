@@ -14,6 +14,7 @@ from chiasm_engine.kernels.quantised import FP8_LARGEST
 from chiasm_engine.kernels.triton.epilogue import finish
 from chiasm_engine.kernels.triton.narrow import store_narrowed
 from chiasm_engine.kernels.triton.packing import group_size_of, has_groups
+from chiasm_engine.kernels.triton.sizes import ceil_div, next_power_of_2
 
 # Up to here a product waits for memory, and rounding its inputs would gain nothing.
 _MOST_THIN_ROWS = 64
@@ -65,10 +66,10 @@ def _quantise(
 
 def quantise(x: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
     """Codes `[rows, inputs]` and scales `[groups, rows]`, with the rows padded for cuBLAS."""
-    (tokens, inputs), rows = x.shape, triton.cdiv(len(x), _ALIGNMENT) * _ALIGNMENT
+    (tokens, inputs), rows = x.shape, ceil_div(len(x), _ALIGNMENT) * _ALIGNMENT
     codes = x.new_empty(rows, inputs, dtype=torch.uint8)
     scales = x.new_empty(inputs // group_size, rows, dtype=torch.float32)
-    tile = min(_TILE, triton.next_power_of_2(group_size))
+    tile = min(_TILE, next_power_of_2(group_size))
     _quantise[rows, len(scales)](
         *(x, codes, scales, tokens, rows, inputs, group_size, FP8_LARGEST, tile),
         num_warps=max(1, tile // 256),
