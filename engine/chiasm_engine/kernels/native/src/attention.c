@@ -7,7 +7,7 @@
 
 #include "paged.h"
 
-enum { SPAN = 256, TASK_ROWS = 48 };
+enum { SPAN = 256, TASK_ROWS = 48, RUN = 4 * LANES /* scores that are weighed at once */ };
 /* Strips that a tile takes at once. With one vector a row, loads would outnumber multiply-adds. */
 enum { STRIPS = STRIP_VECTORS == 1 ? 2 : 1 };
 
@@ -39,6 +39,13 @@ static void store_task(const void *argument, int64_t index) {
         for (int64_t token = first; token < end; token++) {
             int64_t page = a->batch.slots[token] / BLOCK_TOKENS * c->heads + head;
             int64_t offset = a->batch.slots[token] % BLOCK_TOKENS;
+            if (size == BLOCK_TOKENS && !c->fp8) { /* a prompt's tokens prefetch the next head */
+                const int64_t next = (page + 1) * BLOCK_TOKENS + offset;
+                prefetch_floats(head_of(&a->keys, token, head + 1, dim), dim);
+                prefetch_floats(head_of(&a->values, token, head + 1, dim), dim);
+                prefetch_floats((float *)c->keys + next * dim, dim);
+                prefetch_floats((float *)c->values + next * padded, padded);
+            }
             write_cache(cached(c->keys, c->fp8, page * dim * BLOCK_TOKENS + offset), c->fp8,
                         BLOCK_TOKENS, head_of(&a->keys, token, head, dim), dim);
             const float *value = head_of(&a->values, token, head, dim);
@@ -64,25 +71,41 @@ typedef struct {
     int64_t oldest, visible; /* this row sees the keys from `oldest` up to `visible` */
 } softmax_state;
 
-/* Turns a span's scores into weights, and returns the factor that rescales the earlier spans. */
-static vec weigh(softmax_state *state, float *scores, int64_t start, int64_t length) {
-    length = ceil_div(length, LANES) * LANES;
+/* Masks a span's scores, and returns the factor that rescales the earlier spans. */
+INLINE vec raise_peak(softmax_state *state, float *scores, int64_t start, int64_t length) {
     /* Overwritten rather than offset: a block's unwritten slots may hold anything. */
     for (int64_t i = max64(state->visible - start, 0); i < length; i++) scores[i] = -INFINITY;
     for (int64_t i = 0; i < min64(state->oldest - start, length); i++) scores[i] = -INFINITY;
     vec peaks = splat(state->peak);
-    for (int64_t i = 0; i < length; i += LANES) peaks = larger(load(scores + i), peaks);
-    float peak = max_lanes(peaks);
-    vec decay = exponential(splat(state->peak - peak));
-    vec total = state->total * decay;
-    for (int64_t i = 0; i < length; i += LANES) {
-        vec weights = exponential(load(scores + i) - peak);
-        store(scores + i, weights);
-        total += weights;
-    }
+    for (const float *s = scores; s < scores + length; s += RUN)
+        peaks = larger(larger(larger(load(s), load(s + LANES)),
+                              larger(load(s + 2 * LANES), load(s + 3 * LANES))), peaks);
+    const float peak = max_lanes(peaks);
+    vec decay = splat(state->peak - peak);
+    powers_of_two(1, &decay);
     state->peak = peak;
-    state->total = total;
     return decay;
+}
+
+/* Turns a span's scores, which are in base 2, into weights. */
+static void weigh(softmax_state *states, int rows, float scores[][SPAN], int64_t start,
+                  int64_t length, vec *decays) {
+    const int count = RUN / LANES;
+    length = ceil_div(length, RUN) * RUN;
+    for (int r = 0; r < rows; r++) decays[r] = raise_peak(&states[r], scores[r], start, length);
+    for (int r = 0; r < rows; r++) {
+        const vec peak = splat(states[r].peak);
+        vec total = states[r].total * decays[r], weights[RUN / LANES];
+        for (float *s = scores[r]; s < scores[r] + length; s += RUN) {
+            FOR_EACH_VECTOR weights[v] = load(s + v * LANES) - peak;
+            powers_of_two(count, weights);
+            FOR_EACH_VECTOR {
+                store(s + v * LANES, weights[v]);
+                total += weights[v];
+            }
+        }
+        states[r].total = total;
+    }
 }
 
 /* Scores `strips` blocks of keys. `queries` is [dim][TILE_ROWS]. */
@@ -151,7 +174,7 @@ INLINE void attend_span(const attention_args *a, int rows, int fp8, const float 
         score_blocks(c, rows, fp8, STRIPS, queries, pages + at, *scores + at * STRIP, is_thin);
     if (STRIPS > 1 && at < blocks)
         score_blocks(c, rows, fp8, 1, queries, pages + at, *scores + at * STRIP, is_thin);
-    for (int r = 0; r < rows; r++) decays[r] = weigh(&states[r], scores[r], start, length);
+    weigh(states, rows, scores, start, length, decays);
 
     const float *weights = *scores + begin;
     const int64_t *seen = pages + begin / BLOCK_TOKENS;
@@ -183,11 +206,13 @@ static void attend_task(const void *argument, int64_t index) {
     _Alignas(64) float queries[ceil_div(rows, TILE_ROWS) * TILE_ROWS * padded];
     _Alignas(64) float mixed[rows * padded];
     softmax_state states[rows];
-    const float regain = fp8 ? FP8_SHRINK : 1, scale = regain * (float)a->scale;
+    const float regain = fp8 ? FP8_SHRINK : 1, scale = regain * (float)(a->scale * M_LOG2E);
     for (int64_t r = 0; r < rows; r++) {
         int64_t token = first + r / group;
         const float *query = head_of(&a->queries, token, head * group + r % group, dim);
         float *place = queries + (r - r % TILE_ROWS) * padded + r % TILE_ROWS;
+        prefetch_floats(query + size * a->queries.stride, dim); /* for the next task */
+        prefetch_floats(a->out + (token * heads + head * group + r % group) * dim, dim);
         for (int64_t i = 0; i < dim; i++) place[i * TILE_ROWS] = query[i] * scale;
         int64_t own = context - (end - token), ahead = a->ahead ? a->ahead[token] : 0;
         int64_t oldest = a->window ? max64(own - a->window + 1, 0) : 0;

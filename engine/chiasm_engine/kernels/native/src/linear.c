@@ -35,27 +35,47 @@ INLINE void add_step(int format, int rows, vec sums[][2], const char *weights, c
     }
 }
 
-INLINE void write_outputs(const job *j, int64_t row, int64_t column, vec v) {
-    int64_t count = j->matrix.columns - column, at = row * j->product.out_stride + column;
-    if (count <= 0) return; /* padding */
-    if (j->product.residual) v += load_some(j->product.residual + at, count);
-    store_some(j->product.out + at, v, count);
+/* `halves` is the number of output vectors in a row of a panel: 1 if they are gated, or else 2. */
+INLINE void finish_rows(const job *j, int halves, int rows, int64_t row, int64_t panel,
+                        vec sums[][2]) {
+    const matrix *m = &j->matrix;
+    const int64_t column = panel * halves * LANES, left = m->columns - column;
+    const int64_t stride = j->product.out_stride, first = row * stride + column;
+    const float *bias = m->bias, *residual = j->product.residual;
+    float *out = j->product.out;
+    vec values[MOST_AT_ONCE], ups[MOST_AT_ONCE];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int h = 0; h < 2; h++)
+            *(h < halves ? &values[r * halves + h] : &ups[r]) =
+                bias ? sums[r][h] + load(bias + (2 * panel + h) * LANES) : sums[r][h];
+    activate(m->activation, rows * halves, values);
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int h = 0; h < halves; h++) {
+            const int64_t at = first + r * stride + h * LANES, count = left - h * LANES;
+            if (count <= 0) continue; /* padding */
+            vec v = halves == 1 ? values[r] * ups[r] : values[r * halves + h];
+            if (residual) v += load_some(residual + at, count);
+            store_some(out + at, v, count);
+        }
 }
 
 void finish_panel(const job *j, int64_t row, int rows, int64_t panel, vec sums[][2]) {
-    const matrix *m = &j->matrix;
-    for (int r = 0; r < rows; r++) {
-        vec first = sums[r][0], second = sums[r][1];
-        if (m->bias) {
-            first += load(m->bias + panel * 2 * LANES);
-            second += load(m->bias + panel * 2 * LANES + LANES);
-        }
-        if (is_gated(m->activation)) {
-            write_outputs(j, row + r, panel * LANES, activate(m->activation, first) * second);
-        } else {
-            write_outputs(j, row + r, panel * 2 * LANES, activate(m->activation, first));
-            write_outputs(j, row + r, panel * 2 * LANES + LANES, activate(m->activation, second));
-        }
+    int r = 0;
+    if (is_gated(j->matrix.activation)) {
+        for (; r + 3 <= rows; r += 3) finish_rows(j, 1, 3, row + r, panel, sums + r);
+        for (; r < rows; r++) finish_rows(j, 1, 1, row + r, panel, sums + r);
+    } else {
+        for (; r + 2 <= rows; r += 2) finish_rows(j, 2, 2, row + r, panel, sums + r);
+        if (r < rows) finish_rows(j, 2, 1, row + r, panel, sums + r);
+    }
+}
+
+INLINE void prefetch_outputs(const job *j, int64_t row, int rows, int64_t panel) {
+    const int64_t width = is_gated(j->matrix.activation) ? LANES : 2 * LANES;
+    UNROLL for (int r = 0; r < rows; r++) {
+        const int64_t at = (row + r) * j->product.out_stride + panel * width;
+        prefetch_floats(j->product.out + at, 2 * LANES);
+        if (j->product.residual) prefetch_floats(j->product.residual + at, 2 * LANES);
     }
 }
 
@@ -76,6 +96,7 @@ INLINE void multiply_tile(const job *j, int format, int rows, int panels, int64_
     UNROLL for (int p = 0; p < panels; p++)
         UNROLL for (int r = 0; r < rows; r++) sums[p][r][0] = sums[p][r][1] = splat(0);
 
+    if (panels == 1) prefetch_outputs(j, row, rows, panel);
     if (format == COMPACT) {
         panel_reader readers[2];
         UNROLL for (int p = 0; p < panels; p++) readers[p] = open_panel(&j->matrix, panel + p);

@@ -116,7 +116,8 @@ static void activate_task(const void *argument, int64_t row) {
     const float *x = a->x + row * a->width * (gated ? 2 : 1);
     for (int64_t i = 0; i < a->width; i += LANES) {
         const int64_t left = a->width - i;
-        vec v = activate(a->activation, load_some(x + i, left));
+        vec v = load_some(x + i, left);
+        activate(a->activation, 1, &v);
         if (gated) v *= load_some(x + a->width + i, left);
         store_some(a->out + row * a->width + i, v, left);
     }

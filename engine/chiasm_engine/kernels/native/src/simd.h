@@ -63,6 +63,11 @@ INLINE void store_some(float *to, vec v, int64_t count) {
     else memcpy(to, &v, count * sizeof(float));
 }
 
+/* For stretches that lie too far apart for the processor to foresee. Any address is safe. */
+INLINE void prefetch_floats(const float *from, int64_t count) {
+    for (int64_t i = 0; i < count; i += 64 / sizeof(float)) __builtin_prefetch(from + i);
+}
+
 /* Spelled out because a compiler left to fuse by itself may round two tile shapes differently. */
 INLINE vec multiply_add(vec a, vec b, vec c) {
 #if defined(__AVX512F__)
@@ -108,9 +113,9 @@ INLINE float sum_lanes(vec v) {
 }
 
 INLINE float max_lanes(vec v) {
-    float most = v[0];
-    UNROLL for (int i = 1; i < LANES; i++) most = v[i] > most ? v[i] : most;
-    return most;
+    UNROLL for (int half = LANES / 2; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) v[i] = v[i + half] > v[i] ? v[i + half] : v[i];
+    return v[0];
 }
 
 INLINE vec load_halves(const void *from) {
@@ -131,26 +136,48 @@ INLINE vec load_halves(const void *from) {
 #endif
 }
 
-/* e^x for x <= 88, within 3e-7 relative. Exactly 0 below -64, which keeps subnormals (slow on
- * some processors) out of the products that follow. NaN stays NaN. */
+#define LOG2_E 1.44269504f
+#define FOR_EACH_VECTOR UNROLL for (int v = 0; v < count; v++)
+enum { MOST_AT_ONCE = 4 };
+
+/* 2^x in place, for x <= 127, within 2e-7 relative. Exactly 0 below -92, which keeps subnormals
+ * (slow on some processors) out of the products that follow. NaN stays NaN.
+ *
+ * Each step waits for the one before, so several vectors take hardly longer than one. */
+INLINE void powers_of_two(int count, vec *x) {
+    /* The polynomial with the least worst error between -1/2 and 1/2. */
+    static const float terms[] = {0.00132647273f, 0.00967151299f, 0.0555073358f,
+                                  0.240222424f, 0.693147004f, 1};
+    const vec rounder = splat(0x1.8p23f + 127); /* the sum's low bits are the result's exponent */
+    vec powers[MOST_AT_ONCE], series[MOST_AT_ONCE];
+    FOR_EACH_VECTOR {
+        x[v] = larger(splat(-127), x[v]);
+        const vec shifted = x[v] + rounder;
+        powers[v] = (vec)(~(x[v] < -92.0f) & (ivec)((uvec)shifted << 23));
+        x[v] -= shifted - rounder;
+        series[v] = splat(terms[0]);
+    }
+    UNROLL for (int t = 1; t < 6; t++)
+        FOR_EACH_VECTOR series[v] = multiply_add(series[v], x[v], splat(terms[t]));
+    FOR_EACH_VECTOR x[v] = series[v] * powers[v];
+}
+
 INLINE vec exponential(vec x) {
-    const vec rounder = splat(0x1.8p23f); /* adding it leaves the nearest integer in the low bits */
-    vec shifted = multiply_add(x, splat(1.44269504f), rounder);
-    vec n = shifted - rounder;
-    vec r = multiply_add(n, splat(-0.693359375f), x); /* ln 2 in two parts, the first exact */
-    r = multiply_add(n, splat(2.12194440e-4f), r);
-    vec series = multiply_add(r, splat(1.0f / 720), splat(1.0f / 120));
-    series = multiply_add(series, r, splat(1.0f / 24));
-    series = multiply_add(series, r, splat(1.0f / 6));
-    series = multiply_add(series, r, splat(0.5f));
-    series = multiply_add(series, r, splat(1));
-    series = multiply_add(series, r, splat(1));
-    vec power = (vec)(((uvec)shifted + 127) << 23);
-    return (vec)(~(x < -64.0f) & (ivec)(series * power));
+    x *= LOG2_E;
+    powers_of_two(1, &x);
+    return x;
+}
+
+/* x * sigmoid(gates) in place. It overwrites the gates. */
+INLINE void times_sigmoids(int count, vec *x, vec *gates) {
+    FOR_EACH_VECTOR gates[v] = smaller(splat(92), gates[v] * -LOG2_E);
+    powers_of_two(count, gates);
+    FOR_EACH_VECTOR x[v] /= 1.0f + gates[v];
 }
 
 INLINE vec times_sigmoid(vec x, vec gate) {
-    return x / (1.0f + exponential(smaller(splat(64), -gate)));
+    times_sigmoids(1, &x, &gate);
+    return x;
 }
 
 #endif
