@@ -33,7 +33,7 @@ from benchmarks.simulated_gpu.checkpoint import write_checkpoint
 from benchmarks.simulated_gpu.device import Timeline
 from chiasm.bench.targets import GrpcTarget, OpenAITarget, Question, Target
 from chiasm_engine.config.shapes import Size
-from chiasm_engine.models.parallel_resize import resized_pixels
+from chiasm_engine.models.resize import resized_pixels
 
 CONTEXT, SHORT_CONTEXT, SECONDS, PHOTOS = 4000, 50, 4, 21
 JPEG = sample_media.jpeg(1000, 1000)

@@ -5,8 +5,10 @@ import time
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+from PIL.Image import Resampling
 
-from chiasm_engine.config.shapes import Heads, Routing
+from chiasm_engine.config.shapes import Heads, Routing, Size
 from chiasm_engine.kernels.interface import Rotation
 from chiasm_engine.kernels.matrix import Activation
 from chiasm_engine.kernels.native import build
@@ -15,6 +17,7 @@ from chiasm_engine.kernels.native.ops import NativeKernels
 from chiasm_engine.kernels.pauses import at_each_pause
 from chiasm_engine.kernels.quantised import from_fp8, to_fp8
 from chiasm_engine.kernels.reference import ReferenceKernels
+from chiasm_engine.models import resize
 from tests.support import kernel_cases as cases
 from tests.support.kernel_cases import Latent, Plain, attend_in_steps, random_weight
 from tests.support.thread_pools import claim_share
@@ -346,3 +349,34 @@ def test_attention_over_a_large_image_pauses_and_may_be_run_again_meanwhile(nati
     assert len(pauses) > 8
     assert torch.equal(mixed[:7], pauses[-1])
     torch.testing.assert_close(mixed, oracle.segment_attention(qkv, heads, lengths))
+
+
+@pytest.mark.parametrize("resample", [Resampling.BILINEAR, Resampling.BICUBIC, Resampling.LANCZOS])
+def test_resizing_gives_pillows_own_pixels(library, monkeypatch, resample):
+    monkeypatch.setattr(resize, "best_library", lambda: library)
+    random = np.random.default_rng(0)
+    pairs = [
+        ((301, 260), (308, 252)),
+        ((270, 600), (126, 280)),  # a phone's screenshot, which is resized downwards first
+        *(((140, 200), (100, height)) for height in (119, 120)),  # on each side of that rule
+        *(((33, 257), size) for size in [(33, 32), (1000, 257), (33, 257)]),
+        ((16383, 32), (32, 35)),
+        *(((side, 40), (50, 50)) for side in (1, 31, 16384)),  # left to Pillow
+        *random.integers(32, 300, (20, 2, 2)).tolist(),
+    ]
+    for case, ((width, height), size) in enumerate(pairs):
+        pixels = random.integers(0, 256, (height, width, 3), np.uint8)
+        if case % 2:  # sharp edges overshoot at both ends
+            pixels = (pixels > 127) * np.uint8(255)
+        image = Image.fromarray(pixels)
+        expected = np.asarray(image.resize(size, resample))
+        for source in (image, pixels, np.asfortranarray(pixels)):
+            assert np.array_equal(resize.resized_pixels(source, Size(*size), resample), expected)
+
+
+def test_resizing_without_a_kernel_for_it_is_left_to_pillow(monkeypatch):
+    pixels = np.random.default_rng(0).integers(0, 256, (50, 60, 3), np.uint8)
+    for resample in (Resampling.NEAREST, Resampling.BICUBIC):
+        expected = np.asarray(Image.fromarray(pixels).resize((40, 70), resample))
+        assert np.array_equal(resize.resized_pixels(pixels, Size(40, 70), resample), expected)
+        monkeypatch.setattr(resize, "best_library", lambda: None)

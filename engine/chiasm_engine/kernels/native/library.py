@@ -163,6 +163,10 @@ class PenaliseArgs(KernelArgs):
     _fields_ = _fields("logits counts sources amounts", "rows vocabulary")
 
 
+class ResizeArgs(ctypes.Structure):
+    _fields_ = _fields("pixels out firsts weights", "height width outputs taps")
+
+
 class RecordedCall(ctypes.Structure):
     _fields_ = _fields("kernel args", "")
 
@@ -172,6 +176,8 @@ def open_library(path: Path) -> ctypes.CDLL:
     signatures: dict[str, tuple[Any, list[Any]]] = {
         **{args.symbol: (None, [c_void_p, c_void_p]) for args in KernelArgs.__subclasses__()},
         "chiasm_replay": (None, [c_void_p, c_void_p, c_int64]),
+        "chiasm_resize_across": (None, [c_void_p]),
+        "chiasm_resize_down": (None, [c_void_p]),
         "chiasm_pool_create": (c_void_p, [c_int64, c_void_p]),
         "chiasm_pool_destroy": (None, [c_void_p]),
         "chiasm_pool_share": (c_int64, [c_void_p]),

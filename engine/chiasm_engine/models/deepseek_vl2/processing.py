@@ -9,6 +9,7 @@ from PIL import Image
 
 from chiasm_engine.config.shapes import Size
 from chiasm_engine.models.family import PlanContext, ReadFrames
+from chiasm_engine.models.resize import resized_pixels
 from chiasm_engine.protocol.media import Pixels
 
 _MOST_TILED_IMAGES = 2
@@ -47,9 +48,10 @@ def placement(size: Size, canvas: Size) -> tuple[int, int, int, int]:
 
 def _padded(image: Image.Image, canvas: Size) -> Pixels:
     left, top, width, height = placement(Size(*image.size), canvas)
-    padded = Image.new("RGB", canvas, _PADDING_GREY)
-    padded.paste(image.resize((width, height), Image.Resampling.BICUBIC), (left, top))
-    return np.asarray(padded)
+    padded = np.full((canvas.height, canvas.width, 3), _PADDING_GREY, np.uint8)
+    inner = resized_pixels(image, Size(width, height), Image.Resampling.BICUBIC)
+    padded[top : top + height, left : left + width] = inner
+    return padded
 
 
 def cut_pixels(read: ReadFrames, recipe: bytes, chunks: range) -> Iterator[Pixels]:

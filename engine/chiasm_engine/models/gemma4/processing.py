@@ -10,7 +10,7 @@ from chiasm_engine.config.shapes import Size
 from chiasm_engine.errors import InvalidRequestError
 from chiasm_engine.models.family import PlanContext, ReadFrames, VideoSampling
 from chiasm_engine.models.gemma4.config import TOKEN_BUDGETS
-from chiasm_engine.models.parallel_resize import resized_pixels
+from chiasm_engine.models.resize import resized_pixels
 from chiasm_engine.protocol.media import Pixels
 
 

@@ -10,7 +10,7 @@ from PIL.Image import Resampling
 
 from chiasm_engine.config.shapes import Size
 from chiasm_engine.models.family import ReadFrames, VideoSampling
-from chiasm_engine.models.parallel_resize import resized_pixels
+from chiasm_engine.models.resize import resized_pixels
 from chiasm_engine.protocol.media import Pixels
 
 

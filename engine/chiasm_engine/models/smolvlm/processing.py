@@ -11,12 +11,12 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct, msgpack
 from num2words import num2words
-from PIL.Image import Image, Resampling
+from PIL.Image import Resampling
 
 from chiasm_engine.config.shapes import Size
 from chiasm_engine.errors import InvalidRequestError
 from chiasm_engine.models.family import Layout, PlanContext, ReadFrames, VideoSampling, VideoTiming
-from chiasm_engine.models.parallel_resize import resized_image
+from chiasm_engine.models.resize import resized_pixels
 from chiasm_engine.models.smolvlm.config import Options
 from chiasm_engine.protocol.media import Pixels
 
@@ -128,22 +128,15 @@ def plan_video(
     return Layout(text + "\n\n", [tile_tokens] * frames, canvas, msgpack.encode(recipe))
 
 
-def _resized(image: Image, size: Size, resample: int) -> Image:
-    if image.size == size:
-        return image
-    return resized_image(image, size, Resampling(resample))
-
-
 def cut_pixels(read: ReadFrames, recipe: bytes, chunks: range) -> Iterator[Pixels]:
     how = msgpack.decode(recipe, type=Recipe)
-    tile = how.tile
+    tile, resample = how.tile, Resampling(how.resample)
     for frame in read(chunks if how.is_video else range(1)):
-        canvas = _resized(_resized(frame, how.resized, how.resample), how.canvas, how.resample)
+        canvas = resized_pixels(resized_pixels(frame, how.resized, resample), how.canvas, resample)
         for chunk in [0] if how.is_video else chunks:
-            row, column = divmod(chunk, canvas.width // tile)
+            row, column = divmod(chunk, how.canvas.width // tile)
             left, top = column * tile, row * tile
-            if top == canvas.height:
-                view = _resized(canvas, Size(tile, tile), how.resample)
+            if top == how.canvas.height:
+                yield resized_pixels(canvas, Size(tile, tile), resample)[None]
             else:
-                view = canvas.crop((left, top, left + tile, top + tile))
-            yield np.asarray(view)[None]
+                yield canvas[None, top : top + tile, left : left + tile].copy()

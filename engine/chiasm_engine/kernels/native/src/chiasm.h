@@ -215,6 +215,15 @@ typedef struct {
     int64_t rows, vocabulary;
 } penalise_args;
 
+/* One pass of a resize. Every side has at least 32 pixels. */
+typedef struct {
+    const uint8_t *pixels; /* [height, width, 3] */
+    uint8_t *out;          /* the same, with `outputs` rows or columns */
+    const int32_t *firsts; /* [outputs]: the first input line of each */
+    const int32_t *weights; /* [outputs, taps], in units of 2^-22 */
+    int64_t height, width, outputs, taps;
+} resize_args;
+
 typedef struct {
     void (*kernel)(pool *, const void *);
     const void *args;
@@ -237,6 +246,10 @@ EXPORT void chiasm_gate(pool *, const gate_args *);
 EXPORT void chiasm_sample(pool *, const sample_args *);
 EXPORT void chiasm_penalise(pool *, const penalise_args *);
 EXPORT void chiasm_replay(pool *, const recorded_call *, int64_t count);
+
+/* These run on the caller's thread, in a media decoder. */
+EXPORT void chiasm_resize_across(const resize_args *);
+EXPORT void chiasm_resize_down(const resize_args *);
 
 /* `board` is 8 KiB of memory, zeroed at first, shared by every pool that shares these cores. */
 EXPORT pool *chiasm_pool_create(int64_t threads, void *board);
