@@ -70,15 +70,6 @@ void finish_panel(const job *j, int64_t row, int rows, int64_t panel, vec sums[]
     }
 }
 
-INLINE void prefetch_outputs(const job *j, int64_t row, int rows, int64_t panel) {
-    const int64_t width = is_gated(j->matrix.activation) ? LANES : 2 * LANES;
-    UNROLL for (int r = 0; r < rows; r++) {
-        const int64_t at = (row + r) * j->product.out_stride + panel * width;
-        prefetch_floats(j->product.out + at, 2 * LANES);
-        if (j->product.residual) prefetch_floats(j->product.residual + at, 2 * LANES);
-    }
-}
-
 /* Where a tile finds its weights, and the memory that it prefetches meanwhile. */
 typedef struct {
     const char *weights, *ahead;
@@ -96,7 +87,6 @@ INLINE void multiply_tile(const job *j, int format, int rows, int panels, int64_
     UNROLL for (int p = 0; p < panels; p++)
         UNROLL for (int r = 0; r < rows; r++) sums[p][r][0] = sums[p][r][1] = splat(0);
 
-    if (panels == 1) prefetch_outputs(j, row, rows, panel);
     if (format == COMPACT) {
         panel_reader readers[2];
         UNROLL for (int p = 0; p < panels; p++) readers[p] = open_panel(&j->matrix, panel + p);
