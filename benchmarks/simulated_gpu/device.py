@@ -93,9 +93,9 @@ def _flops(operation: Any, arguments: tuple[Any, ...]) -> float:
 
 
 def pass_free_operations_by() -> torch.library.Library:
-    """They launch nothing, and a visit to `Launches` costs ten times what they do on a real GPU.
+    """Keeps views and allocations from `Launches`, where they would cost ten times their real time.
 
-    This lasts as long as the result does.
+    It changes torch's dispatcher for the whole process, for as long as the result lives.
     """
     library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     for name in (*_COMMON_VIEWS.split(), "empty.memory_format"):

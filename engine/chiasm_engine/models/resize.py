@@ -15,7 +15,7 @@ from chiasm_engine.protocol.media import Pixels
 
 Floats = npt.NDArray[np.float64]
 
-_SIDES = range(32, 1 << 14)  # a side must fill a vector, and a band of rows must fit the stack
+_SIDES = range(32, 1 << 16)  # a side must fill a vector, and its weights must stay small
 _DOWN, _ACROSS = 0, 1  # axes
 _WEIGHT_BITS = 22
 _STRIP_LINES = 128
@@ -50,12 +50,15 @@ def _taps(inputs: int, outputs: int, resample: Resampling) -> tuple[npt.NDArray[
 def _resize_axis(
     library: ctypes.CDLL, resample: Resampling, pixels: Pixels, axis: int, length: int
 ) -> Pixels:
+    if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
+        raise ValueError("native kernels resize only 8-bit RGB")
     if (inputs := pixels.shape[axis]) == length:
         return pixels
     pixels, shape = np.ascontiguousarray(pixels), list(pixels.shape)
     shape[axis] = length
     out, (firsts, weights) = np.empty(shape, np.uint8), _taps(inputs, length, resample)
-    places = (array.ctypes.data for array in (pixels, out, firsts, weights))
+    scratch = np.empty((pixels.shape[1], library.chiasm_lanes()), np.uint32)
+    places = (array.ctypes.data for array in (pixels, out, firsts, weights, scratch))
     kernel = library.chiasm_resize_across if axis == _ACROSS else library.chiasm_resize_down
     kernel(ctypes.byref(ResizeArgs(*places, *pixels.shape[:2], *weights.shape)))
     return out
@@ -77,7 +80,7 @@ def _in_strips(
 
 
 def resized_pixels(source: Image.Image | Pixels, size: Size, resample: Resampling) -> Pixels:
-    """`source` is RGB. As an array it is `[height, width, 3]`, like the result."""
+    """`source` is RGB. As an array it is `[height, width, 3]`, like the result, which may be it."""
     width, height = source.size if isinstance(source, Image.Image) else source.shape[1::-1]
     if (width, height) == size:
         return np.asarray(source)

@@ -52,6 +52,11 @@ def test_the_widest_build_that_is_allowed_is_chosen(native_library, monkeypatch,
     assert chosen == min(native_library.chiasm_widest_lanes(), most)
 
 
+def test_a_build_that_lacks_a_kernel_counts_as_missing(monkeypatch):
+    monkeypatch.setattr("chiasm_engine.kernels.native.library.library_path", lambda _: "libm.so.6")
+    assert best_library.__wrapped__() is None
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("activation", Activation, ids=str)
 def test_linear(native, dtype, activation):
@@ -360,8 +365,8 @@ def test_resizing_gives_pillows_own_pixels(library, monkeypatch, resample):
         ((270, 600), (126, 280)),  # a phone's screenshot, which is resized downwards first
         *(((140, 200), (100, height)) for height in (119, 120)),  # on each side of that rule
         *(((33, 257), size) for size in [(33, 32), (1000, 257), (33, 257)]),
-        ((16383, 32), (32, 35)),
-        *(((side, 40), (50, 50)) for side in (1, 31, 16384)),  # left to Pillow
+        ((65535, 32), (32, 35)),
+        *(((side, 40), (50, 50)) for side in (1, 31, 65536)),  # left to Pillow
         *random.integers(32, 300, (20, 2, 2)).tolist(),
     ]
     for case, ((width, height), size) in enumerate(pairs):
@@ -380,3 +385,11 @@ def test_resizing_without_a_kernel_for_it_is_left_to_pillow(monkeypatch):
         expected = np.asarray(Image.fromarray(pixels).resize((40, 70), resample))
         assert np.array_equal(resize.resized_pixels(pixels, Size(40, 70), resample), expected)
         monkeypatch.setattr(resize, "best_library", lambda: None)
+
+
+@pytest.mark.parametrize(
+    "source", [Image.new("L", (64, 64)), Image.new("RGBA", (64, 64)), np.zeros((64, 64, 3))]
+)
+def test_pixels_that_the_kernel_would_misread_are_refused(native_library, source):
+    with pytest.raises(ValueError, match="only 8-bit RGB"):
+        resize.resized_pixels(source, Size(40, 70), Resampling.BICUBIC)

@@ -16,8 +16,8 @@ from chiasm_engine.kernels.native.build import library_path
 
 BOARD_BYTES = 8192
 MISSING_WARNING = (
-    "the native CPU kernels were not built, so the slower torch reference operations will serve; "
-    "install a C compiler and reinstall chiasm to get them"
+    "the native CPU kernels were not built from this source, so the slower torch reference "
+    "operations will serve; install a C compiler and reinstall chiasm to get them"
 )
 
 
@@ -164,7 +164,7 @@ class PenaliseArgs(KernelArgs):
 
 
 class ResizeArgs(ctypes.Structure):
-    _fields_ = _fields("pixels out firsts weights", "height width outputs taps")
+    _fields_ = _fields("pixels out firsts weights scratch", "height width outputs taps")
 
 
 class RecordedCall(ctypes.Structure):
@@ -201,7 +201,7 @@ def best_library() -> ctypes.CDLL | None:
     try:
         widest = open_library(library_path(4)).chiasm_widest_lanes()
         return open_library(library_path(min(widest, most)))
-    except OSError:
+    except (OSError, AttributeError):  # a build of older source lacks symbols
         return None
 
 

@@ -7,7 +7,9 @@
 
 #include "paged.h"
 
-enum { SPAN = 256, TASK_ROWS = 48, RUN = 4 * LANES /* scores that are weighed at once */ };
+enum { SPAN = 256, TASK_ROWS = 48 };
+enum { RUN = MOST_AT_ONCE * LANES }; /* scores that are weighed at once */
+_Static_assert(SPAN % RUN == 0, "a span's scores are padded to whole runs");
 /* Strips that a tile takes at once. With one vector a row, loads would outnumber multiply-adds. */
 enum { STRIPS = STRIP_VECTORS == 1 ? 2 : 1 };
 
@@ -77,9 +79,11 @@ INLINE vec raise_peak(softmax_state *state, float *scores, int64_t start, int64_
     for (int64_t i = max64(state->visible - start, 0); i < length; i++) scores[i] = -INFINITY;
     for (int64_t i = 0; i < min64(state->oldest - start, length); i++) scores[i] = -INFINITY;
     vec peaks = splat(state->peak);
-    for (const float *s = scores; s < scores + length; s += RUN)
-        peaks = larger(larger(larger(load(s), load(s + LANES)),
-                              larger(load(s + 2 * LANES), load(s + 3 * LANES))), peaks);
+    for (const float *s = scores; s < scores + length; s += RUN) {
+        vec own = splat(-INFINITY); /* so that runs need not wait for each other */
+        FOR_EACH_VECTOR(v, MOST_AT_ONCE) own = larger(load(s + v * LANES), own);
+        peaks = larger(own, peaks);
+    }
     const float peak = max_lanes(peaks);
     vec decay = splat(state->peak - peak);
     powers_of_two(1, &decay);
@@ -90,16 +94,15 @@ INLINE vec raise_peak(softmax_state *state, float *scores, int64_t start, int64_
 /* Turns a span's scores, which are in base 2, into weights. */
 static void weigh(softmax_state *states, int rows, float scores[][SPAN], int64_t start,
                   int64_t length, vec *decays) {
-    const int count = RUN / LANES;
     length = ceil_div(length, RUN) * RUN;
     for (int r = 0; r < rows; r++) decays[r] = raise_peak(&states[r], scores[r], start, length);
     for (int r = 0; r < rows; r++) {
         const vec peak = splat(states[r].peak);
-        vec total = states[r].total * decays[r], weights[RUN / LANES];
+        vec total = states[r].total * decays[r], weights[MOST_AT_ONCE];
         for (float *s = scores[r]; s < scores[r] + length; s += RUN) {
-            FOR_EACH_VECTOR weights[v] = load(s + v * LANES) - peak;
-            powers_of_two(count, weights);
-            FOR_EACH_VECTOR {
+            FOR_EACH_VECTOR(v, MOST_AT_ONCE) weights[v] = load(s + v * LANES) - peak;
+            powers_of_two(MOST_AT_ONCE, weights);
+            FOR_EACH_VECTOR(v, MOST_AT_ONCE) {
                 store(s + v * LANES, weights[v]);
                 total += weights[v];
             }

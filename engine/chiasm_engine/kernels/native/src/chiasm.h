@@ -217,10 +217,11 @@ typedef struct {
 
 /* One pass of a resize. Every side has at least 32 pixels. */
 typedef struct {
-    const uint8_t *pixels; /* [height, width, 3] */
-    uint8_t *out;          /* the same, with `outputs` rows or columns */
-    const int32_t *firsts; /* [outputs]: the first input line of each */
+    const uint8_t *pixels;  /* [height, width, 3] */
+    uint8_t *out;           /* the same, with `outputs` rows or columns */
+    const int32_t *firsts;  /* [outputs]: the first input line of each */
     const int32_t *weights; /* [outputs, taps], in units of 2^-22 */
+    uint32_t *scratch;      /* [width, LANES] */
     int64_t height, width, outputs, taps;
 } resize_args;
 

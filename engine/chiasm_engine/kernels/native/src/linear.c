@@ -45,9 +45,11 @@ INLINE void finish_rows(const job *j, int halves, int rows, int64_t row, int64_t
     float *out = j->product.out;
     vec values[MOST_AT_ONCE], ups[MOST_AT_ONCE];
     UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int h = 0; h < 2; h++)
-            *(h < halves ? &values[r * halves + h] : &ups[r]) =
-                bias ? sums[r][h] + load(bias + (2 * panel + h) * LANES) : sums[r][h];
+        UNROLL for (int h = 0; h < 2; h++) {
+            const vec sum = bias ? sums[r][h] + load(bias + (2 * panel + h) * LANES) : sums[r][h];
+            if (h < halves) values[r * halves + h] = sum;
+            else ups[r] = sum;
+        }
     activate(m->activation, rows * halves, values);
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int h = 0; h < halves; h++) {
@@ -60,6 +62,7 @@ INLINE void finish_rows(const job *j, int halves, int rows, int64_t row, int64_t
 }
 
 void finish_panel(const job *j, int64_t row, int rows, int64_t panel, vec sums[][2]) {
+    _Static_assert(MOST_AT_ONCE >= 4, "the most vectors that are activated together here");
     int r = 0;
     if (is_gated(j->matrix.activation)) {
         for (; r + 3 <= rows; r += 3) finish_rows(j, 1, 3, row + r, panel, sums + r);

@@ -46,12 +46,13 @@ void chiasm_resize_across(const resize_args *a) {
     const int64_t width = a->width, outputs = a->outputs;
     const uint8_t *const pixels = a->pixels;
     uint8_t *const out = a->out;
-    _Alignas(64) uint32_t columns[width][LANES];
+    uint32_t(*const columns)[LANES] = (void *)a->scratch;
     for (int64_t start = 0; start < a->height; start += LANES) {
         const int64_t top = min64(start, a->height - LANES);
         for (int64_t x = 0; x < width; x++)
             UNROLL for (int r = 0; r < LANES; r++)
-                copy_pixel(&columns[x][r], pixels + ((top + r) * width + x) * CHANNELS, x == width - 1);
+                copy_pixel(&columns[x][r], pixels + ((top + r) * width + x) * CHANNELS,
+                           x == width - 1);
         for (int64_t x = 0; x < outputs; x++) {
             const uvec mixed = mix_lines(a, CHANNELS, (uint8_t *)columns, sizeof(uvec), x);
             UNROLL for (int r = 0; r < LANES; r++) {

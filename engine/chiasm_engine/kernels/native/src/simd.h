@@ -137,8 +137,8 @@ INLINE vec load_halves(const void *from) {
 }
 
 #define LOG2_E 1.44269504f
-#define FOR_EACH_VECTOR UNROLL for (int v = 0; v < count; v++)
-enum { MOST_AT_ONCE = 4 };
+#define FOR_EACH_VECTOR(v, count) UNROLL for (int v = 0; v < (count); v++)
+enum { MOST_AT_ONCE = 4 }; /* the largest `count` below */
 
 /* 2^x in place, for x <= 127, within 2e-7 relative. Exactly 0 below -92, which keeps subnormals
  * (slow on some processors) out of the products that follow. NaN stays NaN.
@@ -150,7 +150,7 @@ INLINE void powers_of_two(int count, vec *x) {
                                   0.240222424f, 0.693147004f, 1};
     const vec rounder = splat(0x1.8p23f + 127); /* the sum's low bits are the result's exponent */
     vec powers[MOST_AT_ONCE], series[MOST_AT_ONCE];
-    FOR_EACH_VECTOR {
+    FOR_EACH_VECTOR(v, count) {
         x[v] = larger(splat(-127), x[v]);
         const vec shifted = x[v] + rounder;
         powers[v] = (vec)(~(x[v] < -92.0f) & (ivec)((uvec)shifted << 23));
@@ -158,10 +158,11 @@ INLINE void powers_of_two(int count, vec *x) {
         series[v] = splat(terms[0]);
     }
     UNROLL for (int t = 1; t < 6; t++)
-        FOR_EACH_VECTOR series[v] = multiply_add(series[v], x[v], splat(terms[t]));
-    FOR_EACH_VECTOR x[v] = series[v] * powers[v];
+        FOR_EACH_VECTOR(v, count) series[v] = multiply_add(series[v], x[v], splat(terms[t]));
+    FOR_EACH_VECTOR(v, count) x[v] = series[v] * powers[v];
 }
 
+/* e^x for x <= 88. Rounding the product adds a relative error of about |x| * 5e-8. */
 INLINE vec exponential(vec x) {
     x *= LOG2_E;
     powers_of_two(1, &x);
@@ -170,9 +171,9 @@ INLINE vec exponential(vec x) {
 
 /* x * sigmoid(gates) in place. It overwrites the gates. */
 INLINE void times_sigmoids(int count, vec *x, vec *gates) {
-    FOR_EACH_VECTOR gates[v] = smaller(splat(92), gates[v] * -LOG2_E);
+    FOR_EACH_VECTOR(v, count) gates[v] = smaller(splat(92), gates[v] * -LOG2_E);
     powers_of_two(count, gates);
-    FOR_EACH_VECTOR x[v] /= 1.0f + gates[v];
+    FOR_EACH_VECTOR(v, count) x[v] /= 1.0f + gates[v];
 }
 
 INLINE vec times_sigmoid(vec x, vec gate) {
