@@ -37,7 +37,7 @@ def _both(outer: Schema, inner: Any) -> Any:
     return {**inner, **outer}
 
 
-def _split(schema: Schema, root: Mapping[str, Any]) -> list[Any] | None:
+def _split(schema: Schema, root: Mapping[str, Any], types_only: bool) -> list[Any] | None:
     """One step towards `alternatives`, or None for a schema that is one already."""
     rest = dict(schema)
     if "$ref" in rest:
@@ -48,7 +48,10 @@ def _split(schema: Schema, root: Mapping[str, Any]) -> list[Any] | None:
         if keyword in rest:
             return [_both(rest, branch) for branch in rest.pop(keyword)]
     if "enum" in rest:
-        return [_both(rest, {"const": value}) for value in rest.pop("enum")]
+        values = rest.pop("enum")
+        if types_only:  # so that an enum of any length takes few steps
+            values = {type(value): value for value in values}.values()
+        return [_both(rest, {"const": value}) for value in values]
     if "const" in rest and "type" not in rest:
         return [rest | {"type": type_of(rest["const"])}]
     if not isinstance(kinds := rest.get("type", TYPES), str):
@@ -87,7 +90,7 @@ def _are_exclusive(schemas: Sequence[Schema]) -> bool:
     )
 
 
-def alternatives(schema: Any, root: Mapping[str, Any]) -> list[Schema]:
+def alternatives(schema: Any, root: Mapping[str, Any], *, types_only: bool = False) -> list[Schema]:
     """Schemas with one type each, and with no reference, union or enum at their top."""
     found: list[Schema] = []
     pending, must_exclude = [schema], False
@@ -102,7 +105,7 @@ def alternatives(schema: Any, root: Mapping[str, Any]) -> list[Schema]:
             continue
         try:
             entry = {} if entry is True else dict(entry)
-            parts = _split(entry, root)
+            parts = _split(entry, root, types_only)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise InvalidRequestError("the schema is malformed, or refers to nothing") from error
         if parts is None:
@@ -121,7 +124,7 @@ def parameter_types(parameters: Mapping[str, Any], name: str) -> set[str]:
             if isinstance(listed := whole.get("properties", {}), Mapping)
             if name in listed or "additionalProperties" in whole
             for branch in alternatives(
-                listed.get(name, whole.get("additionalProperties")), parameters
+                listed.get(name, whole.get("additionalProperties")), parameters, types_only=True
             )
         }
     except (InvalidRequestError, TypeError, AttributeError):  # a loose tool may have any schema

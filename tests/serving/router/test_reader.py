@@ -152,6 +152,15 @@ def test_a_string_streams_before_it_ends(form, key):
     assert read(form, written).streamed == [f'{{"{key}": "nothing but text']
 
 
+@pytest.mark.parametrize("declared", [{"type": "string"}, {}])
+def test_digits_from_a_long_enum_of_strings_stay_a_string(declared):
+    postcodes = declared | {"enum": [str(code) for code in range(10_000, 15_000)]}
+    tool = Tool("a", parameters={"properties": {"s": postcodes}})
+    written = written_call("xml", {"s": "10115"}).replace("\0", "")
+    events = TextReader(syntax.QWEN_XML_CALLS, [tool], ()).push(written, last=True)
+    assert summed(events).calls == ['{"s": "10115"}']
+
+
 def test_a_stop_string_fires_only_in_the_answers_own_text():
     thought = token("<think>") + "END" + token("</think>")
     written = f"{thought}A\n{written_call('xml', {'s': 'END'})} b END c"
