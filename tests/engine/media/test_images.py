@@ -104,6 +104,14 @@ def transparent_twins():
     )
 
 
+def tall_twins():
+    """A screenshot is flattened in several strips."""
+    seen = Image.fromarray(np.random.default_rng(0).integers(0, 256, (1100, 9, 4), np.uint8))
+    for stored in (seen, seen.quantize(16)):
+        flat = Image.alpha_composite(Image.new("RGBA", seen.size, "white"), stored.convert("RGBA"))
+        yield pytest.param(encoded(stored), flat, id=f"tall {stored.mode}")
+
+
 def colour_twins():
     levels = np.asarray(GREY)
     deep = Image.fromarray(levels.astype(np.uint16) * 257)
@@ -115,7 +123,7 @@ def colour_twins():
     yield pytest.param(encoded(UPRIGHT, "WEBP", lossless=True), UPRIGHT, id="WebP")
 
 
-@pytest.mark.parametrize(("data", "twin"), [*transparent_twins(), *colour_twins()])
+@pytest.mark.parametrize(("data", "twin"), [*transparent_twins(), *tall_twins(), *colour_twins()])
 def test_an_image_equals_its_8_bit_rgb_twin_on_white(data, twin):
     assert_equals(data, twin)
 

@@ -54,6 +54,11 @@ def test_miniature_equals_transformers(new_stack, gemma, expectations, configura
         check_alone_then_batched(new_stack(gemma, **configuration), expectations)
 
 
+def test_an_image_of_several_row_slices_equals_transformers(new_stack, gemma):
+    request = chat(png(7, 400, 300), options={"max_soft_tokens": 280})  # 2,394 patches
+    check_batched(new_stack(gemma), [(request, GemmaOracle(gemma).expect(request))])
+
+
 def test_warm_equals_cold_as_a_conversation_grows(new_stack, gemma):
     stack, turns, previous = new_stack(gemma), [turn("system", "Look closely. " * 6)], 0
     for step in range(3):

@@ -95,6 +95,11 @@ def test_the_layout_that_transformers_saves_today_loads(new_stack, tmp_path, pub
     check_batched(new_stack(folder), list(published[kind][1].values()))
 
 
+def test_an_image_of_several_row_slices_equals_transformers(new_stack, dense):
+    request = chat(ImagePart(png(6, 800, 500), max_pixels=500_000))  # 1,600 patches
+    check_batched(new_stack(dense), [(request, Qwen3Oracle(dense).expect(request))])
+
+
 def test_deepstack_and_positions_survive_preemption(new_stack, dense):
     oracle = Qwen3Oracle(dense)
     requests = [chat(frames(3, fps=2, first=3 * n), max_tokens=48) for n in range(2)]
