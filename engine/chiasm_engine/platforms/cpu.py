@@ -1,12 +1,11 @@
 """The CPU: native kernels when they were built, and torch's own otherwise."""
 
-import contextlib
-import ctypes
 import warnings
 from pathlib import Path
 
 from torch import Tensor
 
+from chiasm_engine.config.allocator import keep_freed_memory
 from chiasm_engine.config.host import usable_cores
 from chiasm_engine.kernels.interface import Kernels
 from chiasm_engine.kernels.native.library import MISSING_WARNING, best_library
@@ -15,16 +14,7 @@ from chiasm_engine.kernels.reference import ReferenceKernels
 from chiasm_engine.kernels.static import StaticKernels
 from chiasm_engine.platforms.interface import Function, Padding, Platform, Program
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-
-
-def _keep_freed_memory() -> None:
-    """Stops glibc from unmapping each large activation, only to fault it in again next layer."""
-    with contextlib.suppress(AttributeError):  # another C library
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
-        mallopt(_M_TOP_PAD, 64 << 20)  # other threads' heaps obey only this
+_KEPT_BYTES = 128 << 20  # of freed activations
 
 
 def fastest_kernels(
@@ -50,7 +40,7 @@ class CpuPlatform(Platform):
     backend = "gloo"
 
     def __init__(self, kernels: Kernels | None = None) -> None:
-        _keep_freed_memory()
+        keep_freed_memory(_KEPT_BYTES)
         kernels = kernels or fastest_kernels()
         super().__init__(kernels, padding_for(kernels))
 

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import os
 import signal
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -45,6 +46,20 @@ def tiles(decoders, item, read):
 
 async def collect(stream):
     return [pixels async for pixels in stream]
+
+
+def test_a_decoder_reuses_its_memory_from_one_image_to_the_next(run, stack, decoders):
+    data = encoded(image(1, 1000, 1000), "JPEG")
+    options = {"size": {"longest_edge": 990}, "do_image_splitting": False}
+    item = stack.prepare(chat(data, options=options)).request.media[0]
+
+    def page_faults_after_decoding():
+        run(collect(tiles(decoders, item, mock.AsyncMock(return_value=data))))
+        (pid,) = decoders.pids
+        return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[7])
+
+    *_, before, after = (page_faults_after_decoding() for _ in range(6))
+    assert after - before < 300  # the decoded image alone fills 977 pages
 
 
 def kill_when_sent(monkeypatch, times):

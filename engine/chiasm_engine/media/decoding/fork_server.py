@@ -22,10 +22,12 @@ from typing import NoReturn
 
 from PIL import Image
 
+from chiasm_engine.config.allocator import keep_freed_memory
 from chiasm_engine.media.decoding import jobs, process
 
 _PR_SET_PDEATHSIG = 1
 _NICENESS = 10  # many decoders together must leave the steps their cores
+_KEPT_BYTES = 48 << 20  # faulting in fresh memory takes as long as decoding a JPEG into it
 
 _libc = ctypes.CDLL(None)
 
@@ -38,6 +40,7 @@ def _become_decoder(descriptor: int, inherited: Iterable[socket.socket]) -> NoRe
         for other in inherited:
             other.close()
         os.nice(_NICENESS)
+        keep_freed_memory(_KEPT_BYTES)
         with contextlib.suppress(OSError):  # short of memory, lose one request and not a replica
             Path("/proc/self/oom_score_adj").write_text("1000")
         process.serve(socket.socket(fileno=descriptor))
