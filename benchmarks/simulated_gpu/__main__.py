@@ -25,6 +25,7 @@ from benchmarks.simulated_gpu.checkpoint import SCHEMA, write_checkpoint
 from benchmarks.simulated_gpu.device import Timeline
 from chiasm.in_process import InProcessStack
 from chiasm.settings import settings_from
+from chiasm_engine.config.heap import collect_less_often, freeze_start_up_objects
 from chiasm_engine.intake import Prepared
 from chiasm_engine.protocol.conversation import ChatRequest, Message, OutputFormat
 from chiasm_engine.protocol.parts import ImagePart
@@ -116,6 +117,8 @@ async def measure(
 async def report(folder: Path, names: list[str], counts: list[int], *, overlapped: bool) -> None:
     # Beside 256 streams, the images need slots of their own.
     with simulated_stack(folder, async_scheduling=overlapped, max_num_seqs=288) as stack:
+        freeze_start_up_objects()  # as in a replica
+        collect_less_often()
         timeline = Timeline(folder / host.TIMELINE)
         for name in names:
             await measure(stack, timeline, WORKLOADS[name], 1, 0.5)  # starts the media decoders

@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from msgspec import json, msgpack
 
+from chiasm_engine.config.heap import collect_less_often, freeze_start_up_objects
 from chiasm_engine.core.plan import Readings, StepResult
 from chiasm_engine.errors import StartupError, one_line
 from chiasm_engine.executor import messages
@@ -75,6 +76,8 @@ def _serve(info: RankInfo, lifeline: _Lifeline) -> NoReturn:
         calls = RingReader(info.side_calls, 0, watch, spin=False)
         serve = partial(side.serve, calls, RingWriter(info.side_answers, watch))
         threading.Thread(target=_run, args=(serve, lifeline), name="chiasm-side").start()
+    freeze_start_up_objects()
+    collect_less_often()
     sys.setswitchinterval(_GIL_TURN_SECONDS)
     lifeline.report(messages.Ready(worker.limits))
 

@@ -7,6 +7,7 @@ from typing import NoReturn
 from torch import Tensor
 
 from chiasm_engine.config.devices import Placement
+from chiasm_engine.config.heap import freeze_start_up_objects
 from chiasm_engine.errors import StartupError
 from chiasm_engine.executor import messages
 from chiasm_engine.executor.ring import RingReader, RingWriter
@@ -49,6 +50,7 @@ class SideThread:
             case messages.LoadEncoder():
                 (platform := self._open_vision(work.placement)).enter_thread()
                 self._vision = VisionWorker(self._model, platform, work.settings)
+                freeze_start_up_objects()
                 return messages.EncoderLoaded(self._vision.limits)
 
     def _keep(self, chunks: Sequence[Tensor | None]) -> messages.Stored:

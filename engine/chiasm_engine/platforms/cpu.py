@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from chiasm_engine.config.allocator import keep_freed_memory
+from chiasm_engine.config.heap import keep_freed_memory
 from chiasm_engine.config.host import usable_cores
 from chiasm_engine.kernels.interface import Kernels
 from chiasm_engine.kernels.native.library import MISSING_WARNING, best_library

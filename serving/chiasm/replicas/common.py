@@ -15,6 +15,7 @@ from chiasm.replicas.tracing import Tracing
 from chiasm.router.replies import ReplicaStatus
 from chiasm.settings import Role, Settings
 from chiasm.transport.streams import own_id
+from chiasm_engine.config.heap import collect_less_often
 from chiasm_engine.config.settings import ModelSettings
 from chiasm_engine.errors import ReplicaLostError, UnavailableError
 from chiasm_engine.models.model import Model
@@ -27,6 +28,7 @@ def settle_in(settings: Settings) -> NodeWatch:
     """The first thing that a replica does."""
     start_logging(settings.api)
     end_leftovers()
+    collect_less_often()  # Serve itself freezes the objects of the start
     return NodeWatch()
 
 

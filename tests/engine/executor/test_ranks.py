@@ -1,10 +1,13 @@
 """Two real ranks over Gloo, run as on GPUs: with overlapped steps, and the encoder in rank 0."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
+import os
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +18,7 @@ from chiasm_engine.kernels.reference import ReferenceKernels
 from chiasm_engine.models.family import ChunkInput
 from chiasm_engine.platforms.collectives import ProcessGroup
 from chiasm_engine.protocol.embeddings import Resident
+from tests.support import counting_rank
 from tests.support.drafts import assert_drafts_change_nothing
 from tests.support.media import png
 from tests.support.oracle import Oracle
@@ -61,6 +65,15 @@ def test_embeddings_stay_in_the_worker_until_nothing_refers_to_them(pair):
     pair.run(asyncio.sleep(0))  # the loop lets go of its last callbacks
     gc.collect()
     assert handles <= set(channel.take_released())
+
+
+def test_garbage_collection_leaves_out_a_ranks_libraries(run, miniature, tmp_path, monkeypatch):
+    monkeypatch.setattr("chiasm_engine.executor.processes.RANK_MODULE", counting_rank.__name__)
+    monkeypatch.setenv("PYTHONPATH", str(Path(counting_rank.__file__).parents[2]), os.pathsep)
+    monkeypatch.setenv("OBJECT_COUNT_FILE", str(count := tmp_path / "count"))
+    with contextlib.closing(Stack(run, miniature, tensor_parallel_size=2)) as stack:
+        stack.ask(png(1), max_tokens=2)
+    assert max(map(int, count.read_text().split())) < 20_000  # torch alone has over 100,000
 
 
 def test_an_encoder_fault_in_the_worker_spares_the_steps(pair):

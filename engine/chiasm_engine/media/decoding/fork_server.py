@@ -22,7 +22,7 @@ from typing import NoReturn
 
 from PIL import Image
 
-from chiasm_engine.config.allocator import keep_freed_memory
+from chiasm_engine.config.heap import keep_freed_memory
 from chiasm_engine.media.decoding import jobs, process
 
 _PR_SET_PDEATHSIG = 1
