@@ -19,7 +19,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.simulated_gpu import costs
 
 aten = torch.ops.aten
-_ALLOCATIONS = {aten.empty.memory_format, aten.empty_like.default}
 _COMMON_VIEWS = "as_strided select.int slice.Tensor split_with_sizes t transpose.int unsqueeze view"
 _CLOCK = struct.Struct("dd")  # the seconds of all work so far, and when it will be done
 
@@ -127,7 +126,8 @@ class Launches(TorchDispatchMode):
         source_is_device = isinstance(first, Tensor) and first.is_meta
         target = named.get("device")
         is_device = source_is_device if target is None else target.type == "meta"
-        if operation.is_view or not (source_is_device or is_device) or operation in _ALLOCATIONS:
+        is_free = operation.is_view or operation is aten.empty_like.default
+        if is_free or not (source_is_device or is_device):
             return operation(*arguments, **named)
         if operation is aten._local_scalar_dense.default:
             raise RuntimeError("the host looked at a value on the device")

@@ -8,8 +8,17 @@ FLOAT_BYTES = 4
 AXES = 3  # of a position: time, row and column
 
 
+# GPU launches use these two as well, since Triton's own take over 2 µs a call on the host.
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length() if count else 0
+
+
 def blocks_for(tokens: int, block_tokens: int = BLOCK_TOKENS) -> int:
-    return -(-tokens // block_tokens)
+    return ceil_div(tokens, block_tokens)
 
 
 class Size(NamedTuple):

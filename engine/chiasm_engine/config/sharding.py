@@ -10,6 +10,7 @@ from chiasm_engine.config.shapes import (
     LatentKV,
     PagedKV,
     RecurrentState,
+    ceil_div,
 )
 from chiasm_engine.errors import StartupError
 
@@ -34,7 +35,7 @@ class Shard(NamedTuple):
 
     def covering(self, unit: int) -> "Shard":
         """The units of that many elements which this stretch touches."""
-        return Shard(self.start // unit, -(-self.stop // unit), -(-self.whole // unit))
+        return Shard(self.start // unit, ceil_div(self.stop, unit), ceil_div(self.whole, unit))
 
 
 def even_shard(whole: int, rank: int, ranks: int, unit: int = 1) -> Shard:

@@ -4,9 +4,11 @@ from collections.abc import Collection
 
 import numpy as np
 
+from chiasm_engine.config.shapes import ceil_div
+
 
 def mask_bytes(vocabulary: int) -> int:
-    return -(-vocabulary // 32) * 4  # llguidance writes whole words
+    return ceil_div(vocabulary, 32) * 4  # llguidance writes whole words
 
 
 def everything(vocabulary: int) -> bytes:

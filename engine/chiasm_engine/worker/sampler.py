@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from chiasm_engine.config.shapes import ceil_div
 from chiasm_engine.kernels.interface import Kernels
 from chiasm_engine.kernels.transfers import staging, upload
 from chiasm_engine.protocol.generation import Token
@@ -72,7 +73,7 @@ def apply_masks(logits: Tensor, choices: Sequence[Choice]) -> None:
     vocabulary, device = logits.shape[1], logits.device
     if not (rows := [row for row, choice in enumerate(choices) if choice.allowed]):
         return
-    masks = staging((len(rows), -(-vocabulary // 8)), torch.uint8, device)
+    masks = staging((len(rows), ceil_div(vocabulary, 8)), torch.uint8, device)
     for mask, row in zip(masks.numpy(), rows, strict=True):
         given = np.frombuffer(choices[row].allowed, np.uint8)[: len(mask)]
         mask[: len(given)], mask[len(given) :] = given, 0

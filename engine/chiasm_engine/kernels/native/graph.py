@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from chiasm_engine.config.shapes import next_power_of_2
 from chiasm_engine.kernels.native.library import KernelArgs, ThreadPool
 
 _LINE_BYTES = 64
@@ -33,7 +34,7 @@ class ActivationArena:
 
     def allocate(self, shape: tuple[int, ...]) -> Tensor:
         size = math.prod(shape)
-        capacity = 1 << (size - 1).bit_length()
+        capacity = next_power_of_2(max(size, 1))
         free = self._free[capacity]
         buffer = free.pop() if free else self._new_buffer(capacity)
         # The tensor's storage holds this view, so it outlives every torch view of the tensor.

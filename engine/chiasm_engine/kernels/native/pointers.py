@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from chiasm_engine.config.shapes import BLOCK_TOKENS, Heads
+from chiasm_engine.config.shapes import BLOCK_TOKENS, Heads, ceil_div
 from chiasm_engine.kernels.interface import KVCache, PagedBatch, StateBatch
 from chiasm_engine.kernels.native.library import BatchLayout, CacheLayout, HeadRows, StateLayout
 
@@ -35,7 +35,7 @@ def stretch_address(rows: Tensor) -> int:
 def cache_shapes(blocks: int, heads: Heads) -> list[tuple[int, ...]]:
     return [
         (blocks, heads.kv, heads.dim, BLOCK_TOKENS),
-        (blocks, heads.kv, -(-heads.dim // 16), BLOCK_TOKENS, 16),
+        (blocks, heads.kv, ceil_div(heads.dim, 16), BLOCK_TOKENS, 16),
     ]
 
 

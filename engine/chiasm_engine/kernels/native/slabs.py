@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from chiasm_engine.config.shapes import ceil_div
+
 _SLAB_BYTES = 64 << 20
 _CACHE_LINE = 64
 
@@ -23,7 +25,7 @@ class HugePageSlabs:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         used = math.prod(shape) * dtype.itemsize
-        size = -(-used // _CACHE_LINE) * _CACHE_LINE
+        size = ceil_div(used, _CACHE_LINE) * _CACHE_LINE
         if size > len(self._rest):
             slab = mmap.mmap(-1, max(size, _SLAB_BYTES), mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):  # a system without huge pages

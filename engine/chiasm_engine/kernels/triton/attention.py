@@ -18,10 +18,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_engine.config.shapes import BLOCK_TOKENS, Heads
+from chiasm_engine.config.shapes import BLOCK_TOKENS, Heads, ceil_div, next_power_of_2
 from chiasm_engine.kernels.interface import AttentionSpec, PagedBatch
 from chiasm_engine.kernels.triton.narrow import FP8_SHRINK, widen
-from chiasm_engine.kernels.triton.sizes import ceil_div, next_power_of_2
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
 _SEQUENCES_AT_ONCE = tl.constexpr(256)

@@ -14,9 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_engine.config.shapes import DeltaShape
+from chiasm_engine.config.shapes import DeltaShape, ceil_div, next_power_of_2
 from chiasm_engine.kernels.interface import Decay, StateBatch
-from chiasm_engine.kernels.triton.sizes import ceil_div, next_power_of_2
 
 _COLUMNS = 32
 _MOST_SINGLE_TOKENS = 8  # a sequence with more takes them in chunks

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from chiasm_engine.config.shapes import ceil_div
 from chiasm_engine.kernels.matrix import Activation
-from chiasm_engine.kernels.triton.sizes import ceil_div
 
 _TILE = 1024
 

@@ -6,11 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_engine.config.shapes import Routing
+from chiasm_engine.config.shapes import Routing, ceil_div, next_power_of_2
 from chiasm_engine.kernels.interface import Routes
 from chiasm_engine.kernels.matrix import Matrix
 from chiasm_engine.kernels.triton.products import Sorted, multiply_by_expert
-from chiasm_engine.kernels.triton.sizes import ceil_div, next_power_of_2
 
 _TILE = 512
 

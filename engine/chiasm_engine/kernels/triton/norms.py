@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_engine.kernels.triton.sizes import next_power_of_2
+from chiasm_engine.config.shapes import next_power_of_2
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_engine.kernels.triton.sizes import ceil_div, next_power_of_2
+from chiasm_engine.config.shapes import ceil_div, next_power_of_2
 
 _TILE = 2048
 _DIGIT_BITS = 4

@@ -13,10 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from chiasm_engine.config.shapes import ceil_div
 from chiasm_engine.kernels.matrix import Activation, Matrix
 from chiasm_engine.kernels.quantised import Int4Weight, Weight, from_parts, join_nibbles, parts_of
 from chiasm_engine.kernels.triton.narrow import FP8_SHRINK, code_minus_zero, widen
-from chiasm_engine.kernels.triton.sizes import ceil_div
 
 _TILE = 1024
 

@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from chiasm_engine.config.shapes import ceil_div, next_power_of_2
 from chiasm_engine.kernels.matrix import Matrix
 from chiasm_engine.kernels.triton.epilogue import finish, finish_tile
 from chiasm_engine.kernels.triton.narrow import FP8_SHRINK, code_minus_zero, widen
 from chiasm_engine.kernels.triton.packing import group_size_of, group_step, has_groups, inputs_of
-from chiasm_engine.kernels.triton.sizes import ceil_div, next_power_of_2
 
 _MOST_SPLITS = 8
 _LEAST_STEPS = 3  # in a split, for loads to overlap
@@ -197,7 +197,7 @@ def _count_splits(programs: int, steps: int, processors: int) -> int:
     """A power of two. A thin product has too few tiles to keep the memory busy."""
     most = min(_MOST_SPLITS, steps // _LEAST_STEPS)
     wanted = next_power_of_2(ceil_div(processors * _PROGRAMS_PER_PROCESSOR, programs))
-    return int(min(wanted, 1 << max(most.bit_length() - 1, 0)))
+    return min(wanted, 1 << max(most.bit_length() - 1, 0))
 
 
 def multiply(

@@ -8,10 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_engine.config.shapes import BLOCK_TOKENS, Heads
+from chiasm_engine.config.shapes import BLOCK_TOKENS, Heads, ceil_div, next_power_of_2
 from chiasm_engine.kernels.interface import KVCache, LatentInputs, Rotation
 from chiasm_engine.kernels.triton.narrow import store_narrowed
-from chiasm_engine.kernels.triton.sizes import ceil_div, next_power_of_2
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
 _HEADS_AT_ONCE = 16

@@ -9,12 +9,12 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
+from chiasm_engine.config.shapes import ceil_div, next_power_of_2
 from chiasm_engine.kernels.matrix import Activation, Matrix
 from chiasm_engine.kernels.quantised import FP8_LARGEST
 from chiasm_engine.kernels.triton.epilogue import finish
 from chiasm_engine.kernels.triton.narrow import store_narrowed
 from chiasm_engine.kernels.triton.packing import group_size_of, has_groups
-from chiasm_engine.kernels.triton.sizes import ceil_div, next_power_of_2
 
 # Up to here a product waits for memory, and rounding its inputs would gain nothing.
 _MOST_THIN_ROWS = 64

@@ -10,6 +10,7 @@ from chiasm_engine.config.shapes import (
     LatentShape,
     Routing,
     Size,
+    ceil_div,
 )
 from chiasm_engine.errors import StartupError
 from chiasm_engine.models.common_config import Count, PixelConfig, TextConfig
@@ -110,7 +111,7 @@ class Config(Struct):
     def tile_side(self) -> int:
         """The tokens along one side of a tile."""
         patches = self.vision_config.image_size // self.vision_config.patch_size
-        return -(-patches // self.projector_config.downsample_ratio)
+        return ceil_div(patches, self.projector_config.downsample_ratio)
 
 
 class ProcessorConfig(PixelConfig, kw_only=True):

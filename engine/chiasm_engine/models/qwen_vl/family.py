@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from chiasm_engine.config.checkpoint import Checkpoint, merged, parse_config
-from chiasm_engine.config.shapes import Size
+from chiasm_engine.config.shapes import Size, ceil_div
 from chiasm_engine.errors import StartupError
 from chiasm_engine.models.family import Layout, PlanContext, VideoSampling, VideoTiming
 from chiasm_engine.models.qwen_vl import processing
@@ -78,7 +78,7 @@ class QwenVL(QwenFamily):
 
     def plan_video(self, size: Size, timing: VideoTiming, context: PlanContext) -> Layout:
         step = self._vision.temporal_patch_size
-        chunks = -(-len(timing.indices) // step)
+        chunks = ceil_div(len(timing.indices), step)
         times = np.arange(chunks, dtype=np.float32)
         if isinstance(self._vision, Qwen25Vision):
             # In fp32 and in this order, as the reference does: the product is then truncated.

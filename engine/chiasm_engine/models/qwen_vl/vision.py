@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from chiasm_engine.config.shapes import Heads
+from chiasm_engine.config.shapes import Heads, ceil_div
 from chiasm_engine.kernels.interface import Rotation, Segments
 from chiasm_engine.kernels.matrix import Activation
 from chiasm_engine.kernels.transfers import to_device
@@ -49,7 +49,7 @@ def _gated_block(build: LayerBuilder, config: Qwen25Vision) -> VisionBlock:
 
 def window_order(rows: int, columns: int, window: int) -> tuple[Tensor, Tensor]:
     """A grid's tokens listed window by window, and the number in each window."""
-    across = -(-columns // window)
+    across = ceil_div(columns, window)
     windows = (
         torch.arange(rows)[:, None] // window * across + torch.arange(columns) // window
     ).flatten()

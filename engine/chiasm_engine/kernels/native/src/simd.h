@@ -2,6 +2,7 @@
 #ifndef CHIASM_SIMD_H
 #define CHIASM_SIMD_H
 
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -136,7 +137,6 @@ INLINE vec load_halves(const void *from) {
 #endif
 }
 
-#define LOG2_E 1.44269504f
 #define FOR_EACH_VECTOR(v, count) UNROLL for (int v = 0; v < (count); v++)
 enum { MOST_AT_ONCE = 4 }; /* the largest `count` below */
 
@@ -164,14 +164,14 @@ INLINE void powers_of_two(int count, vec *x) {
 
 /* e^x for x <= 88. Rounding the product adds a relative error of about |x| * 5e-8. */
 INLINE vec exponential(vec x) {
-    x *= LOG2_E;
+    x *= (float)M_LOG2E;
     powers_of_two(1, &x);
     return x;
 }
 
 /* x * sigmoid(gates) in place. It overwrites the gates. */
 INLINE void times_sigmoids(int count, vec *x, vec *gates) {
-    FOR_EACH_VECTOR(v, count) gates[v] = smaller(splat(92), gates[v] * -LOG2_E);
+    FOR_EACH_VECTOR(v, count) gates[v] = smaller(splat(92), gates[v] * -(float)M_LOG2E);
     powers_of_two(count, gates);
     FOR_EACH_VECTOR(v, count) x[v] /= 1.0f + gates[v];
 }
